@@ -1,0 +1,112 @@
+//! What the services say to one another: the protobuf messages, the subjects that carry them, and typed ids.
+
+mod ids;
+pub mod subjects;
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+pub use ids::{CallId, ExecutorId, InvalidId, JobId, OwnerId, SiteId, WorkspaceId};
+
+#[allow(clippy::all, reason = "generated code")]
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/toolyard.v1.rs"));
+}
+
+/// The largest message that any hop accepts.
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+/// The most log that one [`v1::LogPiece`] carries.
+pub const MAX_LOG_PIECE_BYTES: usize = 256 << 10;
+
+/// The workspace that a principal gets on first use.
+pub const DEFAULT_WORKSPACE: &str = "default";
+
+/// The entries of a runner's state folder that a back end may look at.
+pub mod runner_dir {
+    pub const SOCKET: &str = "runner.sock";
+    /// Locked for as long as the runner lives.
+    pub const LOCK: &str = "runner.lock";
+    /// A symbolic link whose target is the process id. An orderly exit removes it.
+    pub const PID: &str = "runner.pid";
+    /// Empty when there is no job to report.
+    pub const JOBS: &str = "jobs";
+}
+
+pub fn unix_ms() -> u64 {
+    millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
+}
+
+pub fn millis(duration: Duration) -> u64 {
+    u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
+}
+
+impl v1::ToolCall {
+    pub fn owner(&self) -> Result<OwnerId, InvalidId> {
+        self.principal.as_ref().map_or("", |principal| &principal.id).parse()
+    }
+
+    /// The id of the job that this call starts or becomes. A repeated message names the same job.
+    pub fn job_id(&self) -> Result<JobId, InvalidId> {
+        Ok(JobId::for_call(self.id.parse()?, self.sent_unix_ms))
+    }
+
+    pub fn patience(&self) -> Option<Duration> {
+        self.patience_ms.map(Duration::from_millis)
+    }
+
+    /// As much of `wanted` as the answer may be held back.
+    pub fn may_wait(&self, wanted: Duration) -> Duration {
+        self.patience().map_or(wanted, |patience| patience.min(wanted))
+    }
+
+    pub fn expired(&self) -> bool {
+        unix_ms() > self.deadline_unix_ms
+    }
+}
+
+impl v1::ResourceClass {
+    pub const ALL: [Self; 4] = [Self::Watch, Self::Light, Self::Heavy, Self::IoHeavy];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Light => "light",
+            Self::Heavy => "heavy",
+            Self::IoHeavy => "io-heavy",
+            Self::Watch => "watch",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|class| class.name() == name)
+    }
+}
+
+impl v1::Outcome {
+    /// The job status that this outcome gives.
+    pub fn status(&self) -> &'static str {
+        match self.ending() {
+            v1::Ending::Exited if self.exit_code == Some(0) => "succeeded",
+            v1::Ending::Exited | v1::Ending::Signalled | v1::Ending::NotStarted => "failed",
+            v1::Ending::TimedOut => "timed_out",
+            v1::Ending::Cancelled => "cancelled",
+            v1::Ending::Interrupted => "interrupted",
+        }
+    }
+}
+
+impl v1::LogPiece {
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.data.len() as u64)
+    }
+}
+
+impl v1::Fault {
+    /// Makes a bus handler send no reply: the answer to a repeated message must not overtake the real one.
+    pub fn silence() -> Self {
+        Self::default()
+    }
+
+    pub fn is_silence(&self) -> bool {
+        self.code.is_empty()
+    }
+}

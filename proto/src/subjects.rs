@@ -1,0 +1,119 @@
+//! Every bus subject, typed by what it carries.
+//!
+//! The first two tokens of a subject are its realm: `svc.<service>` or `site.<id>`. A request's reply and its
+//! byte streams stay in that realm, so a site needs no permission outside `site.<id>.>`, and a service knows
+//! from the subject which site is speaking.
+
+use std::marker::PhantomData;
+
+use crate::v1::*;
+use crate::{ExecutorId, SiteId};
+
+/// The reply type of a subject that gets none.
+pub enum NoReply {}
+
+pub struct Subject<Request, Reply = NoReply> {
+    name: String,
+    carries: PhantomData<fn(Request) -> Reply>,
+}
+
+impl<Request, Reply> Subject<Request, Reply> {
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), carries: PhantomData }
+    }
+
+    pub fn into_name(self) -> String {
+        self.name
+    }
+}
+
+/// One site to speak as, or all of them to listen to.
+#[derive(Clone, Copy)]
+pub enum Sites<'a> {
+    One(&'a SiteId),
+    All,
+}
+
+impl Sites<'_> {
+    fn to_jobs<Request, Reply>(self, method: &str) -> Subject<Request, Reply> {
+        let site = match self {
+            Sites::One(site) => site.as_str(),
+            Sites::All => "*",
+        };
+        Subject::new(format!("site.{site}.jobs.{method}"))
+    }
+
+    pub fn sync(self) -> Subject<SyncRequest, SyncReply> {
+        self.to_jobs("sync")
+    }
+
+    pub fn create_job(self) -> Subject<CreateJobRequest, Empty> {
+        self.to_jobs("create")
+    }
+
+    pub fn claim(self) -> Subject<ClaimRequest, ClaimReply> {
+        self.to_jobs("claim")
+    }
+
+    pub fn report(self) -> Subject<ReportRequest, JobProgress> {
+        self.to_jobs("report")
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Executor<'a>(pub &'a SiteId, pub ExecutorId);
+
+impl Executor<'_> {
+    fn subject<Request, Reply>(self, method: &str) -> Subject<Request, Reply> {
+        Subject::new(format!("site.{}.executor.{}.{method}", self.0, self.1))
+    }
+
+    pub fn call(self) -> Subject<ToolCall, ToolResult> {
+        self.subject("call")
+    }
+
+    pub fn cancel(self) -> Subject<CancelCall> {
+        self.subject("cancel")
+    }
+
+    pub fn ping(self) -> Subject<Empty, Empty> {
+        self.subject("ping")
+    }
+
+    pub fn wake(self) -> Subject<JobNotice> {
+        self.subject("wake")
+    }
+}
+
+pub fn jobs_call() -> Subject<ToolCall, ToolResult> {
+    Subject::new("svc.jobs.call")
+}
+
+pub fn place() -> Subject<PlaceRequest, Placement> {
+    Subject::new("svc.jobs.place")
+}
+
+pub fn overview() -> Subject<OverviewRequest, Overview> {
+    Subject::new("svc.jobs.overview")
+}
+
+pub fn jobs_echo() -> Subject<Empty, Empty> {
+    Subject::new("svc.jobs.echo")
+}
+
+pub fn job_changed() -> Subject<JobChanged> {
+    Subject::new("svc.jobs.changed")
+}
+
+/// A client's `notifications/cancelled`, passed to whichever gateway holds the request.
+pub fn request_cancelled() -> Subject<CancelCall> {
+    Subject::new("svc.gateway.cancelled")
+}
+
+pub fn realm(subject: &str) -> &str {
+    subject.match_indices('.').nth(1).map_or(subject, |(end, _)| &subject[..end])
+}
+
+pub fn site_of(subject: &str) -> Option<SiteId> {
+    realm(subject).strip_prefix("site.")?.parse().ok()
+}

@@ -1,0 +1,105 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::n;
+
+#[derive(Deserialize, JsonSchema)]
+pub struct ShellLine {
+    #[schemars(length(min = 1))]
+    pub command: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Program {
+    /// A bare name, such as git.
+    #[schemars(length(min = 1))]
+    pub program: String,
+    #[serde(default)]
+    pub args: Vec<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Launch {
+    /// Default: the workspace's folder.
+    pub working_dir: Option<String>,
+    /// The command is ended after this long. Leave it out for two hours.
+    #[schemars(range(min = 1, max = 86400))]
+    pub timeout_seconds: Option<u32>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct AsUser {
+    /// Default: the workspace's user.
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OutputMode {
+    Head,
+    #[default]
+    Tail,
+    Summary,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Shaping {
+    /// Which part of long output to keep; summary keeps both ends.
+    #[serde(default)]
+    pub output_mode: OutputMode,
+    /// For each stream.
+    #[serde(default = "n::<65536>")]
+    #[schemars(range(min = 100, max = 65536), extend("x-limit" = "output"))]
+    pub max_output_chars: u64,
+    /// 0: no limit.
+    #[serde(default)]
+    #[schemars(range(min = 0, max = 10000))]
+    pub max_output_lines: u64,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum ClassChoice {
+    #[default]
+    Auto,
+    Watch,
+    Light,
+    Heavy,
+    IoHeavy,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Scheduling {
+    /// How much of the worker the job needs; auto reads the command.
+    #[serde(default)]
+    pub resource_class: ClassChoice,
+}
+
+/// The arguments of a tool that are made of shared parts.
+macro_rules! composed {
+    ($($name:ident { $($part:ident: $type:ty),+ $(; $($rest:tt)+)? })+) => {$(
+        #[derive(Deserialize, JsonSchema)]
+        pub struct $name {
+            $(#[serde(flatten)] pub $part: $type,)+
+            $($($rest)+)?
+        }
+    )+};
+}
+
+composed! {
+    Exec { line: ShellLine, launch: Launch, user: AsUser, shaping: Shaping }
+    RunProgram { program: Program, launch: Launch, user: AsUser, shaping: Shaping }
+    HostExec { line: ShellLine, launch: Launch, shaping: Shaping }
+    HostRunProgram { program: Program, launch: Launch, shaping: Shaping }
+    ExecStart {
+        line: ShellLine, launch: Launch, user: AsUser, scheduling: Scheduling;
+        /// Deny writes, as devbox_exec_readonly does.
+        #[serde(default)]
+        pub read_only: bool,
+    }
+    RunProgramStart {
+        program: Program, launch: Launch, user: AsUser, scheduling: Scheduling;
+        /// Text for stdin.
+        pub input: Option<String>,
+    }
+}

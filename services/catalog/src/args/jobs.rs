@@ -1,0 +1,77 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{count, n, yes};
+
+#[derive(Deserialize, JsonSchema)]
+pub struct JobCancel {
+    #[schemars(length(min = 8))]
+    pub job_id: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct JobStatus {
+    #[schemars(length(min = 8))]
+    pub job_id: String,
+    /// Running out is not an error: call again.
+    #[serde(default)]
+    #[schemars(range(min = 0, max = 85), extend("x-limit" = "wait"))]
+    pub wait_seconds: u64,
+    /// false: also return when the state changes.
+    #[serde(default = "yes")]
+    pub terminal_only: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum StreamChoice {
+    #[default]
+    Both,
+    Stdout,
+    Stderr,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct JobLogs {
+    #[schemars(length(min = 8))]
+    pub job_id: String,
+    /// For each stream.
+    #[serde(default = "count::<20000>")]
+    #[schemars(range(min = 100, max = 100_000))]
+    pub max_chars: usize,
+    #[serde(default)]
+    pub stream: StreamChoice,
+    /// Read forward from this byte: 0, then logs.stdout.nextOffset. Leave it out for the end of the log.
+    #[schemars(range(min = 0, max = 9_007_199_254_740_991_u64))]
+    pub stdout_offset: Option<u64>,
+    /// The same for stderr.
+    #[schemars(range(min = 0, max = 9_007_199_254_740_991_u64))]
+    pub stderr_offset: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum JobOrder {
+    #[default]
+    JobId,
+    Newest,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct JobList {
+    /// Only this task's jobs.
+    #[schemars(length(min = 1, max = 80), pattern("^[a-z0-9_-]+$"))]
+    pub task_id: Option<String>,
+    /// Any of queued, running, cancel_requested, succeeded, failed, cancelled, timed_out and interrupted.
+    #[serde(default)]
+    pub statuses: Vec<String>,
+    /// Only this workspace's jobs.
+    pub workspace: Option<String>,
+    #[serde(default)]
+    pub order: JobOrder,
+    /// next_cursor of the previous page.
+    pub cursor: Option<String>,
+    #[serde(default = "n::<50>")]
+    #[schemars(range(min = 1, max = 100))]
+    pub limit: u64,
+}

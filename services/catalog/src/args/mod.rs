@@ -1,0 +1,59 @@
+//! The arguments of each tool. A field's comment is its description in the schema, so models read it.
+//!
+//! `workspace` and `site` belong to the route, which adds them to the schema.
+//! Two schema extensions are for the catalog alone and are not advertised. `x-limit` names the setting that
+//! lowers the maximum, and `x-keep-empty` marks an optional string whose empty value means something.
+
+mod commands;
+mod files;
+mod jobs;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+pub use self::commands::*;
+pub use self::files::*;
+pub use self::jobs::*;
+
+/// The argument that the route adds to every tool that works in a workspace.
+#[derive(Deserialize)]
+pub struct InWorkspace {
+    workspace: Option<String>,
+}
+
+impl InWorkspace {
+    pub fn name(&self) -> &str {
+        self.workspace.as_deref().unwrap_or(toolyard_proto::DEFAULT_WORKSPACE)
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct NoArguments {}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Capabilities {
+    /// Return this tool's definition instead.
+    pub tool_name: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Wait {
+    #[schemars(range(min = 0.05, max = 85), extend("x-limit" = "wait"))]
+    pub seconds: f64,
+    /// Echoed in the result.
+    #[serde(default)]
+    #[schemars(length(max = 200))]
+    pub reason: String,
+}
+
+fn n<const N: u64>() -> u64 {
+    N
+}
+
+fn count<const N: usize>() -> usize {
+    N
+}
+
+fn yes() -> bool {
+    true
+}

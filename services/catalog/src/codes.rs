@@ -1,0 +1,64 @@
+//! The stable values of `data.code`.
+
+macro_rules! codes {
+    ($($variant:ident $name:literal $about:literal,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Code {
+            $(#[doc = $about] $variant,)+
+        }
+
+        impl Code {
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant,)+];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)+ }
+            }
+
+            pub(crate) fn about(self) -> &'static str {
+                match self { $(Self::$variant => $about,)+ }
+            }
+        }
+    };
+}
+
+codes! {
+    InvalidArgument "INVALID_ARGUMENT" "An argument is missing, of the wrong type or out of range.",
+    LimitExceeded "LIMIT_EXCEEDED" "The input is past a limit, which the summary names.",
+    ScopeRequired "SCOPE_REQUIRED" "The caller lacks the scope in `data.requiredScope`.",
+    Unsupported "UNSUPPORTED" "The worker's version or back end cannot do this.",
+    HostExecDisabled "HOST_EXEC_DISABLED" "The worker has `ENABLE_HOST_EXEC=false`.",
+    NoWorker "NO_WORKER" "No executor is online for the workspace. Nothing was done.",
+    WorkspaceNotFound "WORKSPACE_NOT_FOUND" "The caller has no workspace of that name.",
+    WorkspaceUnavailable "WORKSPACE_UNAVAILABLE" "The workspace could not be started. Nothing was done.",
+    NotHeld "NOT_HELD" "The workspace moved to another executor. Nothing was done.",
+    SiteConflict "SITE_CONFLICT" "An executor claims the id of a site whose storage it does not have.",
+    Unavailable "UNAVAILABLE" "NATS, Postgres or a service cannot be reached.",
+    Busy "BUSY" "A service is overloaded. Nothing was done.",
+    OutcomeUnknown "OUTCOME_UNKNOWN" "The answer was lost. The call may have taken effect, and was not sent again.",
+    ExitNonzero "EXIT_NONZERO" "The command exited with a code other than 0.",
+    Signalled "SIGNALLED" "A signal ended the command.",
+    TimedOut "TIMED_OUT" "The command ran past `timeout_seconds`, and it and its descendants were ended.",
+    Cancelled "CANCELLED" "The call or job was cancelled.",
+    Interrupted "INTERRUPTED" "The command's runner or site was lost, so its outcome is unknown.",
+    QueueTimeout "QUEUE_TIMEOUT" "The command waited too long for a slot, and never started.",
+    LaunchFailed "LAUNCH_FAILED" "The command could not be started.",
+    ProgramNotAllowed "PROGRAM_NOT_ALLOWED" "The program is not on the allowlist.",
+    UserNotAvailable "USER_NOT_AVAILABLE" "The workspace cannot run commands as that user.",
+    IsolationUnavailable "ISOLATION_UNAVAILABLE" "A read-only command cannot be confined here, so it was not run.",
+    JobNotFound "JOB_NOT_FOUND" "The caller has no job with that id.",
+    JobCapacity "JOB_CAPACITY" "The caller has too many unfinished jobs.",
+    NotFound "ENOENT" "The path does not exist. `data.nearest` has similar names.",
+    PermissionDenied "EACCES" "The workspace's user may not do that to the path.",
+    DiskFull "ENOSPC" "The disk is full.",
+    NotAFile "NOT_A_FILE" "The path is a folder, a device, a pipe or a dangling link.",
+    NotADirectory "ENOTDIR" "The path, or a part of it, is not a folder.",
+    NotText "NOT_TEXT" "The file's encoding does not allow this.",
+    HardLinked "HARD_LINKED" "The file has other names, which replacing it would leave behind.",
+    FileConflict "FILE_CONFLICT" "The file is not as the caller expected, or is being written. It was left as it is.",
+    HashMismatch "HASH_MISMATCH" "The content does not have `expected_sha256`. Nothing was written.",
+    EditNoMatch "EDIT_NO_MATCH" "An `old_text` is not in the file. No edit was made.",
+    EditAmbiguous "EDIT_AMBIGUOUS" "An `old_text` is in the file more than once. No edit was made.",
+    Incomplete "INCOMPLETE" "Some of the files could not be read; `data.files` says which.",
+    Io "IO_ERROR" "The operating system reported another error.",
+    Internal "INTERNAL" "A fault in Toolyard. Its log has the cause.",
+}

@@ -1,0 +1,53 @@
+//! The one table of tools. Schemas, validation, authorisation, routing and the reference page all come from it.
+//! Beside it: the result envelope and the error codes, which every handler uses.
+
+pub mod args;
+mod arguments;
+mod classify;
+mod codes;
+pub mod command;
+mod envelope;
+mod reference;
+mod schema;
+pub mod text;
+mod tools;
+
+pub use arguments::{Checked, arguments_of};
+pub use codes::Code;
+pub use envelope::{Envelope, Failure, Reply, output_report, timestamp};
+pub use reference::reference_page;
+pub use schema::{Catalog, Definition, Limits, output_schema};
+pub use tools::{ALL_SCOPES, Route, Scope, Tool, ToolId, Toolset};
+
+pub type JsonObject = serde_json::Map<String, serde_json::Value>;
+
+/// `json!` for the objects that results are made of.
+#[macro_export]
+macro_rules! object {
+    ($($members:tt)*) => {
+        match ::serde_json::json!({ $($members)* }) {
+            ::serde_json::Value::Object(members) => members,
+            _ => unreachable!("braces make an object"),
+        }
+    };
+}
+
+/// Up to three of `candidates` that `wanted` could be a slip for, the likeliest first.
+pub fn nearest<'a>(wanted: &str, candidates: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
+    let wanted = excerpt(wanted, 255).to_lowercase();
+    let mut scored: Vec<_> = candidates
+        .into_iter()
+        .map(|candidate| (strsim::jaro_winkler(&wanted, &candidate.to_lowercase()), candidate))
+        .filter(|(likeness, _)| *likeness >= 0.75)
+        .collect();
+    scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(b.1)));
+    scored.into_iter().take(3).map(|(_, candidate)| candidate).collect()
+}
+
+/// The start of `text`, with an ellipsis if there is more.
+pub fn excerpt(text: &str, max_chars: usize) -> String {
+    match text.char_indices().nth(max_chars) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}

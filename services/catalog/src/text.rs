@@ -1,0 +1,38 @@
+//! Measuring and cutting text. Limits count UTF-16 units, as JavaScript clients do, and no cut splits a character.
+
+pub fn units(text: &str) -> u64 {
+    (if text.is_ascii() { text.len() } else { text.encode_utf16().count() }) as u64
+}
+
+/// The longest start of `text` within `max_units`.
+pub fn prefix(text: &str, max_units: u64) -> &str {
+    &text[..fitting_bytes(text.chars(), max_units)]
+}
+
+/// The longest end of `text` within `max_units`.
+pub fn suffix(text: &str, max_units: u64) -> &str {
+    &text[text.len() - fitting_bytes(text.chars().rev(), max_units)..]
+}
+
+fn fitting_bytes(chars: impl Iterator<Item = char>, max_units: u64) -> usize {
+    let mut used = 0;
+    let fits = |c: &char| {
+        used += c.len_utf16() as u64;
+        used <= max_units
+    };
+    chars.take_while(fits).map(char::len_utf8).sum()
+}
+
+/// How many bytes at the end are the start of a UTF-8 character whose rest is missing.
+pub fn unfinished_end(bytes: &[u8]) -> usize {
+    let is_unfinished = |length: &usize| {
+        str::from_utf8(&bytes[bytes.len() - length..])
+            .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
+    };
+    (1..=bytes.len().min(3)).find(is_unfinished).unwrap_or(0)
+}
+
+/// How many bytes at the start are the rest of a UTF-8 character that began earlier.
+pub fn unfinished_start(bytes: &[u8]) -> usize {
+    bytes.iter().take(3).take_while(|byte| *byte & 0xC0 == 0x80).count()
+}

@@ -1,0 +1,213 @@
+//! The table itself. To add a tool, add its row here, its arguments in `args`, and one handler.
+
+use schemars::{Schema, SchemaGenerator};
+
+use crate::args::*;
+
+/// The scope that implies every other.
+pub const ALL_SCOPES: &str = "mcp:tools";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Read,
+    Exec,
+    HostRead,
+    HostExec,
+}
+
+impl Scope {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Read => "mcp:devbox:read",
+            Self::Exec => "mcp:devbox:exec",
+            Self::HostRead => "mcp:host:read",
+            Self::HostExec => "mcp:host:exec",
+        }
+    }
+
+    pub fn is_in(self, granted: &[String]) -> bool {
+        granted.iter().any(|scope| scope == ALL_SCOPES || scope == self.name())
+    }
+}
+
+/// Who answers a tool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    Gateway,
+    Jobs,
+    /// The executor that holds the workspace, or that workspace's runner.
+    Workspace,
+    /// The executor that holds the caller's seat on a site's host.
+    Host,
+}
+
+/// Decides what is listed, never what may be called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Toolset {
+    Core,
+    Jobs,
+    Files,
+    Host,
+    Desktop,
+    Research,
+    Delegate,
+    Admin,
+    WindowsAliases,
+    All,
+}
+
+impl Toolset {
+    pub const NAMED: [(&str, Self); 10] = [
+        ("core", Self::Core),
+        ("jobs", Self::Jobs),
+        ("files", Self::Files),
+        ("host", Self::Host),
+        ("desktop", Self::Desktop),
+        ("research", Self::Research),
+        ("delegate", Self::Delegate),
+        ("admin", Self::Admin),
+        ("windows-aliases", Self::WindowsAliases),
+        ("all", Self::All),
+    ];
+
+    /// The error lists the names.
+    pub fn named(name: &str) -> Result<Self, String> {
+        let found = Self::NAMED.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        found.map(|(_, toolset)| *toolset).ok_or_else(|| Self::NAMED.map(|(known, _)| known).join(", "))
+    }
+
+    /// What `/mcp` lists unless told otherwise.
+    pub fn defaults() -> Vec<Self> {
+        Self::NAMED
+            .map(|(_, set)| set)
+            .into_iter()
+            .filter(|set| !matches!(set, Self::WindowsAliases | Self::All))
+            .collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Trait {
+    /// Changes nothing, and so is also idempotent.
+    ReadOnly,
+    Idempotent,
+    Destructive,
+    OpenWorld,
+    /// Refuses unknown arguments, where other tools ignore them and say so.
+    Strict,
+    /// The text form has `data` on one line.
+    Compact,
+}
+
+pub struct Tool {
+    pub id: ToolId,
+    pub name: &'static str,
+    /// Other names, in the `windows-aliases` toolset.
+    pub(crate) aliases: &'static [&'static str],
+    pub scope: Scope,
+    pub route: Route,
+    pub(crate) toolsets: &'static [Toolset],
+    pub(crate) traits: &'static [Trait],
+    pub(crate) about: &'static str,
+    pub(crate) arguments: fn(SchemaGenerator) -> Schema,
+}
+
+impl Tool {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        TOOLS.iter().find(|tool| tool.name == name)
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.traits.contains(&Trait::ReadOnly)
+    }
+
+    pub fn is_compact(&self) -> bool {
+        self.traits.contains(&Trait::Compact)
+    }
+}
+
+macro_rules! tools {
+    ($($id:ident $name:literal $(or $alias:literal)? ($arguments:ty) $scope:ident -> $route:ident
+        in [$($toolset:ident),*] is [$($trait:ident),*] $about:literal;)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum ToolId { $($id,)+ }
+
+        pub(crate) const TOOLS: &[Tool] = &[$(Tool {
+            id: ToolId::$id,
+            name: $name,
+            aliases: &[$($alias)?],
+            scope: Scope::$scope,
+            route: Route::$route,
+            toolsets: &[$(Toolset::$toolset),*],
+            traits: &[$(Trait::$trait),*],
+            about: $about,
+            arguments: SchemaGenerator::into_root_schema_for::<$arguments>,
+        },)+];
+    };
+}
+
+tools! {
+    Capabilities "devbox_capabilities" (Capabilities) Read -> Gateway in [Admin] is [ReadOnly, Compact]
+        "Report the tool names and limits of this server, or one tool's full definition.";
+    Status "devbox_status" (NoArguments) Read -> Workspace in [Admin] is [ReadOnly]
+        "Report the workspace's folder and shell, the workers online and their load. Use it when calls fail or queue.";
+
+    Exec "devbox_exec" (Exec) Exec -> Workspace in [Core, Jobs] is [Destructive, OpenWorld]
+        "Run a shell line and return its output. Each call is a new shell with empty stdin. A command that is still \
+         running when the call must return becomes a job: follow data.job_id with devbox_job_status.";
+    ExecReadonly "devbox_exec_readonly" (Exec) Exec -> Workspace in [Jobs] is [ReadOnly, OpenWorld]
+        "Like devbox_exec, for inspection: the kernel denies writes outside $TMPDIR, and the result says what was \
+         enforced.";
+    RunProgram "devbox_run_program" (RunProgram) Exec -> Workspace in [Jobs] is [Destructive, OpenWorld]
+        "Run an allowlisted program with a list of arguments and no shell, so nothing needs quoting.";
+    ExecStart "devbox_exec_start" (ExecStart) Exec -> Jobs in [Core, Jobs] is [Destructive, OpenWorld]
+        "Start a shell line as a durable job and return its id (data.id) at once. Use it for builds, test suites and \
+         servers.";
+    RunProgramStart "devbox_run_program_start" (RunProgramStart) Exec -> Jobs in [Jobs] is [Destructive, OpenWorld]
+        "Start an allowlisted program as a durable job, with optional stdin, and return its id (data.id) at once.";
+    JobStatus "devbox_job_status" (JobStatus) Read -> Jobs in [Core, Jobs] is [ReadOnly]
+        "Return a job's state and exit code. Give wait_seconds to wait for its end instead of polling.";
+    JobLogs "devbox_job_logs" (JobLogs) Read -> Jobs in [Core, Jobs] is [ReadOnly]
+        "Return the end of a job's output, or page through it by offset.";
+    JobCancel "devbox_job_cancel" (JobCancel) Exec -> Jobs in [Core, Jobs] is [Destructive, Idempotent]
+        "Stop a job and all of its descendants. A finished job is left as it is.";
+    JobList "devbox_job_list" (JobList) Read -> Jobs in [Core, Jobs] is [ReadOnly, Compact]
+        "List your jobs with their commands. Use order \"newest\" to find recent work again.";
+    Wait "devbox_wait" (Wait) Read -> Gateway in [Jobs] is [ReadOnly]
+        "Sleep without running a command. To wait for a job, use devbox_job_status instead.";
+
+    ListFiles "devbox_list_files" (ListFiles) Read -> Workspace in [Core, Files] is [ReadOnly]
+        "List a folder, one entry a line: d (folder), f (file) or l (link), a tab, and the path.";
+    ReadFile "devbox_read_file" (ReadFile) Read -> Workspace in [Core, Files] is [ReadOnly]
+        "Read a text file, or a range of its lines.";
+    ReadFiles "devbox_read_files" (ReadFiles) Read -> Workspace in [Files] is [ReadOnly, Strict]
+        "Read the start of up to 16 text files in one call.";
+    ReadTextRange "devbox_read_text_range" (ReadTextRange) Read -> Workspace in [Files] is [ReadOnly]
+        "Page through a UTF-8 file by byte offset, never splitting a character. Use it for very long lines.";
+    SearchFiles "devbox_search_files" (SearchFiles) Read -> Workspace in [Core, Files] is [ReadOnly]
+        "Search files for a regular expression, as ripgrep does, giving path:line:text.";
+    WriteFile "devbox_write_file" (WriteFile) Exec -> Workspace in [Core, Files] is [Destructive]
+        "Create, replace or append to a text file. To change part of a file, use devbox_edit_file.";
+    EditFile "devbox_edit_file" (EditFile) Exec -> Workspace in [Core, Files] is [Destructive, Strict]
+        "Replace exact text in a file and return the diff. All edits are made or none, and line endings and all \
+         other bytes are kept.";
+    ReadLargeFile "devbox_read_large_file" (ReadLargeFile) Read -> Workspace in [Files] is [ReadOnly]
+        "Read a byte range of any file as base64, with its hash and the next offset.";
+    WriteLargeFile "devbox_write_large_file" (WriteLargeFile) Exec -> Workspace in [Files] is [Destructive]
+        "Write text or base64 bytes and verify them by reading back. Send a larger file in pieces with append.";
+    FileState "devbox_file_state" (FileState) Read -> Workspace in [Files] is [ReadOnly, Compact]
+        "Return whether a file exists, its size and its SHA-256.";
+    WriteFileAtomic "devbox_write_file_atomic" (WriteFileAtomic) Exec -> Workspace in [Files]
+        is [Destructive, Idempotent, Compact]
+        "Write bytes only if the file still has the hash that you saw. Safe to retry.";
+    WaitForFile "devbox_wait_for_file" (WaitForFile) Read -> Workspace in [Files] is [ReadOnly]
+        "Wait until a path appears, reaches a size, stops changing or disappears.";
+
+    HostStatus "host_status" or "windows_host_status" (NoArguments) HostRead -> Host in [Host] is [ReadOnly]
+        "Report whether commands may run on the worker's host, with its shell and allowlist.";
+    HostExec "host_exec" or "windows_host_exec" (HostExec) HostExec -> Host in [Host] is [Destructive, OpenWorld]
+        "Run a shell line on the worker's host itself, as its user and with no isolation. Otherwise like devbox_exec.";
+    HostRunProgram "host_run_program" or "windows_host_run_program" (HostRunProgram) HostExec -> Host in [Host]
+        is [Destructive, OpenWorld]
+        "Run an allowlisted program on the worker's host itself, as its user and with no shell or isolation.";
+}

@@ -1,0 +1,165 @@
+//! One NATS connection, and the matching of replies to the requests sent on it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::Context;
+use async_nats::connection::State;
+use async_nats::{Client, ConnectOptions, Event, Message, StatusCode};
+use bytes::Bytes;
+use futures::StreamExt;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use toolyard_proto::subjects::realm;
+
+use super::{BusError, Role};
+use crate::lifecycle::Backoff;
+use crate::settings::Secret;
+
+/// How long a request waits for a connection that is just being made.
+const RECONNECT_PATIENCE: Duration = Duration::from_secs(1);
+
+type Waiting = Arc<Mutex<HashMap<u64, mpsc::Sender<Message>>>>;
+
+pub(super) struct Link {
+    pub client: Client,
+    /// `<role>.<random>`: what sets this connection's subjects apart.
+    pub address: String,
+    next_request: AtomicU64,
+    waiting: Waiting,
+    _dispatcher: AbortOnDropHandle<()>,
+}
+
+impl Link {
+    pub async fn connect(url: &Secret, role: &Role, purpose: &'static str) -> anyhow::Result<Arc<Self>> {
+        let servers: Vec<async_nats::ServerAddr> =
+            url.expose().split(',').map(|url| url.trim().parse()).collect::<Result<_, _>>().context("NATS_URL")?;
+        let client = options(&servers, role, purpose).connect(servers).await.context("cannot connect to NATS_URL")?;
+        let address = format!("{}.{}", role.name(), uuid::Uuid::new_v4().simple());
+        let mut replies = client.subscribe(format!("{}.reply.{address}.*", role.realms())).await?;
+        let waiting = Waiting::default();
+        let requests = waiting.clone();
+        let dispatcher = tokio::spawn(async move {
+            while let Some(reply) = replies.next().await {
+                let number = reply.subject.rsplit('.').next().and_then(|number| number.parse().ok());
+                if let Some(request) = number.and_then(|number: u64| requests.lock().get(&number).cloned()) {
+                    let _ = request.try_send(reply);
+                }
+            }
+        });
+        let _dispatcher = AbortOnDropHandle::new(dispatcher);
+        Ok(Arc::new(Self { client, address, next_request: AtomicU64::new(0), waiting, _dispatcher }))
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.client.connection_state() == State::Connected
+    }
+
+    pub async fn send(&self, subject: String, payload: Bytes) -> Result<Replies, BusError> {
+        self.await_connection().await?;
+        let number = self.next_request.fetch_add(1, Ordering::Relaxed);
+        let inbox = format!("{}.reply.{}.{number}", realm(&subject), self.address);
+        let (sender, receiver) = mpsc::channel(16);
+        self.waiting.lock().insert(number, sender);
+        let replies = Replies { number, inbox: inbox.clone(), receiver, waiting: self.waiting.clone() };
+        self.client.publish_with_reply(subject, inbox, payload).await.map_err(|_| BusError::Disconnected)?;
+        Ok(replies)
+    }
+
+    /// Drops the message if the connection is down: queueing it would block the sender once the queue is full.
+    pub async fn publish(&self, subject: String, payload: Bytes) {
+        if self.await_connection().await.is_ok() {
+            let _ = self.client.publish(subject, payload).await;
+        }
+    }
+
+    pub async fn flush(&self) {
+        let _ = tokio::time::timeout(RECONNECT_PATIENCE, self.client.flush()).await;
+    }
+
+    async fn await_connection(&self) -> Result<(), BusError> {
+        let connected = async {
+            let mut backoff = Backoff::up_to(Duration::from_millis(20));
+            while !self.is_connected() {
+                backoff.pause().await;
+            }
+        };
+        tokio::time::timeout(RECONNECT_PATIENCE, connected).await.map_err(|_| BusError::Disconnected)
+    }
+}
+
+fn options(servers: &[async_nats::ServerAddr], role: &Role, purpose: &'static str) -> ConnectOptions {
+    let options = match servers.first().map(|server| (server.username(), server.password())) {
+        Some((Some(user), Some(password))) => ConnectOptions::with_user_and_password(decode(user), decode(password)),
+        Some((Some(token), None)) => ConnectOptions::with_token(decode(token)),
+        _ => ConnectOptions::new(),
+    };
+    let complained = Arc::new(AtomicBool::new(false));
+    let service = role.name();
+    options
+        .name(format!("toolyard {service} {purpose}"))
+        .retry_on_initial_connect()
+        .ping_interval(Duration::from_secs(5))
+        .reconnect_delay_callback(|attempt| Duration::from_millis(50 * (attempt.saturating_sub(1) as u64).min(10)))
+        .event_callback(move |event| {
+            // An outage repeats its error at every attempt; one line says enough.
+            match event {
+                Event::Connected if complained.swap(false, Ordering::Relaxed) => {
+                    tracing::info!(service, purpose, "connected to NATS");
+                }
+                Event::ClientError(error) if !complained.swap(true, Ordering::Relaxed) => {
+                    tracing::warn!(service, purpose, "cannot reach NATS_URL, and will keep trying: {error}");
+                }
+                Event::ServerError(_) | Event::SlowConsumer(_) => tracing::warn!(service, purpose, "NATS: {event}"),
+                _ => {}
+            }
+            async {}
+        })
+}
+
+fn decode(part_of_url: &str) -> String {
+    percent_encoding::percent_decode_str(part_of_url).decode_utf8_lossy().into_owned()
+}
+
+/// The replies to one request.
+pub(super) struct Replies {
+    number: u64,
+    inbox: String,
+    receiver: mpsc::Receiver<Message>,
+    waiting: Waiting,
+}
+
+impl Replies {
+    pub async fn next(&mut self, limit: Duration) -> Result<Bytes, BusError> {
+        let genuine = async {
+            loop {
+                let reply = self.receiver.recv().await?;
+                // Another site can publish to the same number in its own realm.
+                if reply.subject.as_str() == self.inbox {
+                    return Some(reply);
+                }
+            }
+        };
+        match tokio::time::timeout(limit, genuine).await {
+            Ok(Some(reply)) if reply.status == Some(StatusCode::NO_RESPONDERS) => Err(BusError::NoResponders),
+            Ok(Some(reply)) => Ok(reply.payload),
+            Ok(None) | Err(_) => Err(BusError::Lost),
+        }
+    }
+}
+
+impl Drop for Replies {
+    fn drop(&mut self) {
+        self.waiting.lock().remove(&self.number);
+    }
+}
+
+/// The subject to answer on, if it is an inbox in the request's realm. Otherwise a site could have a service
+/// publish where the site itself may not.
+pub(super) fn inbox_of(request: &Message) -> Option<String> {
+    let inbox = request.reply.as_ref()?;
+    inbox.strip_prefix(realm(&request.subject))?.starts_with(".reply.").then(|| inbox.to_string())
+}

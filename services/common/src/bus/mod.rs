@@ -1,0 +1,166 @@
+//! The bus client: typed requests and notices over core NATS, which may lose or repeat any message.
+//!
+//! A body of any size can be sent. A large one travels as a byte stream on a second connection, so it never
+//! delays a heartbeat.
+
+mod link;
+mod serve;
+mod stream;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use prost::Message;
+use toolyard_proto::subjects::{self, Subject};
+use toolyard_proto::v1::frame::Content;
+use toolyard_proto::v1::{Fault, Frame};
+use toolyard_proto::{MAX_MESSAGE_BYTES, SiteId};
+
+use self::link::Link;
+pub use self::serve::Request;
+use self::stream::Offer;
+use crate::settings::Secret;
+
+/// Larger bodies travel as a byte stream.
+const MAX_INLINE_BYTES: usize = 64 << 10;
+
+/// How often a service says that it is still working on a request.
+const WORKING_EVERY: Duration = Duration::from_secs(2);
+
+/// A request that gets no sign of life for this long has lost its service or its reply.
+const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum BusError {
+    /// The request was not sent.
+    #[error("the connection to NATS is down")]
+    Disconnected,
+    /// The request reached nobody.
+    #[error("nobody is listening")]
+    NoResponders,
+    /// The request may or may not have been carried out.
+    #[error("no reply came")]
+    Lost,
+    #[error("a malformed message arrived: {0}")]
+    Malformed(&'static str),
+    #[error("{}", .0.message)]
+    Refused(Fault),
+}
+
+/// Who is connecting. It decides the inbox prefix and the realms in which replies are awaited.
+#[derive(Clone)]
+pub enum Role {
+    Service(&'static str),
+    Site(SiteId),
+}
+
+impl Role {
+    fn name(&self) -> &'static str {
+        match self {
+            Role::Service(name) => name,
+            Role::Site(_) => "site",
+        }
+    }
+
+    fn realms(&self) -> String {
+        match self {
+            Role::Service(_) => "*.*".to_owned(),
+            Role::Site(site) => format!("site.{site}"),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Bus {
+    control: Arc<Link>,
+    streams: Arc<stream::Streams>,
+}
+
+impl Bus {
+    /// Returns at once and keeps connecting for as long as the client lives.
+    pub async fn connect(url: &Secret, role: Role) -> anyhow::Result<Self> {
+        let control = Link::connect(url, &role, "control").await?;
+        let streams = stream::Streams::start(Link::connect(url, &role, "streams").await?, &role).await?;
+        Ok(Self { control, streams })
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.control.is_connected()
+    }
+
+    /// Waits for the reply for as long as the service shows signs of life.
+    pub async fn request<Req: Message, Reply: Message + Default>(
+        &self,
+        subject: Subject<Req, Reply>,
+        request: &Req,
+    ) -> Result<Reply, BusError> {
+        let subject = subject.into_name();
+        let realm = subjects::realm(&subject).to_owned();
+        let (frame, _offer) = self.pack(&realm, request);
+        let mut replies = self.control.send(subject, frame).await?;
+        loop {
+            match decode_frame(replies.next(SILENCE_LIMIT).await?)? {
+                Content::Working(_) => {}
+                content => return self.unpack(&realm, content).await,
+            }
+        }
+    }
+
+    pub async fn request_within<Req: Message, Reply: Message + Default>(
+        &self,
+        limit: Duration,
+        subject: Subject<Req, Reply>,
+        request: &Req,
+    ) -> Result<Reply, BusError> {
+        tokio::time::timeout(limit, self.request(subject, request)).await.unwrap_or(Err(BusError::Lost))
+    }
+
+    /// Sends a small notice that may be lost.
+    pub async fn publish<Notice: Message>(&self, subject: Subject<Notice>, notice: &Notice) {
+        self.control.publish(subject.into_name(), encode_frame(Content::Body(notice.encode_to_vec().into()))).await;
+    }
+
+    /// Waits briefly until what was sent has left this process.
+    pub async fn flush(&self) {
+        self.control.flush().await;
+    }
+
+    fn pack(&self, realm: &str, message: &impl Message) -> (Bytes, Option<Offer>) {
+        let body = Bytes::from(message.encode_to_vec());
+        if body.len() <= MAX_INLINE_BYTES {
+            return (encode_frame(Content::Body(body)), None);
+        }
+        let offer = self.streams.offer(realm, futures::stream::iter([body]));
+        (encode_frame(Content::Stream(offer.reference())), Some(offer))
+    }
+
+    async fn unpack<M: Message + Default>(&self, realm: &str, content: Content) -> Result<M, BusError> {
+        let body = match content {
+            Content::Body(body) => body,
+            Content::Stream(reference) => {
+                let mut chunks = std::pin::pin!(self.streams.open(realm, reference)?);
+                let mut body = Vec::new();
+                while let Some(chunk) = chunks.try_next().await? {
+                    if body.len() + chunk.len() > MAX_MESSAGE_BYTES {
+                        return Err(BusError::Malformed("its body is too large"));
+                    }
+                    body.extend_from_slice(&chunk);
+                }
+                body.into()
+            }
+            Content::Fault(fault) => return Err(BusError::Refused(fault)),
+            Content::Working(_) => return Err(BusError::Malformed("it has no body")),
+        };
+        M::decode(body).map_err(|_| BusError::Malformed("its body cannot be decoded"))
+    }
+}
+
+fn encode_frame(content: Content) -> Bytes {
+    Frame { content: Some(content) }.encode_to_vec().into()
+}
+
+fn decode_frame(payload: Bytes) -> Result<Content, BusError> {
+    Frame::decode(payload).ok().and_then(|frame| frame.content).ok_or(BusError::Malformed("it is not a frame"))
+}

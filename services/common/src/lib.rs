@@ -1,0 +1,10 @@
+//! What every service needs and no service owns: settings, logging, the bus client and shutdown.
+
+pub mod bus;
+pub mod data_dir;
+pub mod lifecycle;
+pub mod logging;
+pub mod settings;
+mod sys;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,224 @@
+//! Every setting: its name, default, meaning and parser. The struct and the reference page both come from here.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use toolyard_proto::SiteId;
+use tracing::level_filters::LevelFilter;
+use url::Url;
+
+use super::parse::*;
+use super::{AuthMode, Backend, ConfigFile, LogFormat, Secret, Sources};
+
+pub(super) struct Declared {
+    pub group: &'static str,
+    pub name: &'static str,
+    pub default: &'static str,
+    pub about: &'static str,
+}
+
+macro_rules! settings {
+    ($($group:literal { $($(#[doc = $about:literal])+ $name:literal = $default:literal => $field:ident: $type:ty = $parse:expr;)+ })+) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Settings {
+            $($($(#[doc = $about])+ pub $field: $type,)+)+
+            /// `toolyard.toml`.
+            pub file: ConfigFile,
+            /// What to log once there is a log.
+            pub warnings: Vec<String>,
+        }
+
+        pub(super) const DECLARED: &[Declared] =
+            &[$($(Declared { group: $group, name: $name, default: $default, about: concat!($($about),+) },)+)+];
+
+        impl Settings {
+            /// Parses every setting, so that all mistakes are reported together.
+            pub(super) fn read(sources: &mut Sources) -> Option<Self> {
+                $($(let $field = sources.parse($name, $default, $parse);)+)+
+                Some(Self { $($($field: $field?,)+)+ file: ConfigFile::default(), warnings: Vec::new() })
+            }
+        }
+    };
+}
+
+const DAY_MS: u64 = 86_400_000;
+
+settings! {
+    "Installation" {
+        /// Holds the token, the host site's workspaces and the private Postgres and NATS. Unset:
+        /// `$XDG_DATA_HOME/toolyard`, or `~/.local/share/toolyard`.
+        "TOOLYARD_DATA_DIR" = "" => data_dir: PathBuf = data_dir;
+        /// The file of profiles. Unset: `toolyard.toml` in the current folder, if there is one.
+        "TOOLYARD_CONFIG" = "" => config_path: Option<PathBuf> = optional(path);
+        /// Postgres 13 or newer. Toolyard keeps its tables in a schema named `toolyard`. Unset: `serve` runs a
+        /// private one.
+        "DATABASE_URL" = "" => database_url: Option<Secret> = optional(database_url);
+        /// NATS 2.9 or newer; several servers are separated by commas. Unset: `serve` runs a private one.
+        "NATS_URL" = "" => nats_url: Option<Secret> = optional(nats_url);
+        /// The folder of `initdb` and `postgres`, for the private Postgres. Unset: `PATH` and the usual places.
+        "TOOLYARD_POSTGRES_BIN" = "" => postgres_bin: Option<PathBuf> = optional(path);
+        /// The `nats-server` program, for the private NATS. Unset: `PATH` and the usual places.
+        "TOOLYARD_NATS_SERVER" = "" => nats_server: Option<PathBuf> = optional(path);
+        /// `error`, `warn`, `info` or `debug`.
+        "TOOLYARD_LOG" = "info" => log_level: LevelFilter = choice(&[
+            ("error", LevelFilter::ERROR),
+            ("warn", LevelFilter::WARN),
+            ("info", LevelFilter::INFO),
+            ("debug", LevelFilter::DEBUG),
+        ]);
+        /// `text` or `json`.
+        "TOOLYARD_LOG_FORMAT" = "text" => log_format: LogFormat =
+            choice(&[("text", LogFormat::Text), ("json", LogFormat::Json)]);
+    }
+    "Gateway" {
+        /// The address to listen on.
+        "HOST" = "127.0.0.1" => host: String = host_name;
+        /// The port to listen on. 0 picks a free one.
+        "PORT" = "8100" => port: u16 = number(0..=65535);
+        /// The address that clients use, when there is a proxy or tunnel in front. Its host and origin are allowed.
+        "PUBLIC_BASE_URL" = "" => public_base_url: Option<Url> = optional(http_url);
+        /// `token` (a bearer token) or `none` (anyone who can connect).
+        "MCP_AUTH_MODE" = "token" => auth_mode: AuthMode =
+            choice(&[("token", AuthMode::Token), ("none", AuthMode::None)]);
+        /// The bearer token. Unset: one is made at the first start and kept in the data directory.
+        "TOOLYARD_TOKEN" = "" => token: Option<Secret> = optional(token);
+        /// Lets `MCP_AUTH_MODE=none` be used with a public URL or an address other than loopback.
+        "TOOLYARD_ALLOW_UNAUTHENTICATED" = "false" => allow_unauthenticated: bool = flag;
+        /// `Host` names to accept besides loopback, `HOST` and the public URL's.
+        "TOOLYARD_ALLOWED_HOSTS" = "" => allowed_hosts: Vec<String> = list(host_name);
+        /// `Origin` values to accept besides the server's own.
+        "TOOLYARD_ALLOWED_ORIGINS" = "" => allowed_origins: Vec<Url> = list(http_url);
+        /// The toolsets that `/mcp` lists. Unset: all but the aliases.
+        "TOOLYARD_TOOLSETS" = "" => toolsets: Vec<String> = list(name);
+        /// No call is held longer: a wait returns as timed out and a command becomes a job. 0 turns this off.
+        "TOOLYARD_DETACH_SECONDS" = "45" => detach: Duration = seconds(0..=86400);
+        /// The longest wait that a tool accepts; at most 85 counts.
+        "MCP_WAIT_MAX_SECONDS" = "300" => wait_max_seconds: u64 = number(1..=86400);
+        /// The largest request body. `unlimited` means 128mb.
+        "MCP_JSON_BODY_LIMIT" = "16mb" => body_limit: u64 = size_or_unlimited(1024);
+        /// The most that one call of a large or atomic file tool carries. `unlimited` means 128mb.
+        "MAX_MCP_TRANSFER_CHARS" = "4000000" => max_transfer_chars: u64 = size_or_unlimited(262_144);
+        /// The most text that one file read returns. Also lowers the next setting.
+        "MAX_TEXT_OUTPUT_CHARS" = "4000000" => max_text_output_chars: u64 = size_or_unlimited(100);
+        /// The most text that each stream of a command, a listing or a search returns.
+        "MAX_COMMAND_OUTPUT_CHARS" = "65536" => max_command_output_chars: u64 = number(100..=65536);
+        /// For `toolyard stdio`: the MCP URL of a server to use. Unset: the server of the data directory, started
+        /// if need be.
+        "TOOLYARD_URL" = "" => server_url: Option<Url> = optional(http_url);
+    }
+    "Worker" {
+        /// The site's id. Unset: made from the host name at the first start and kept in the data directory.
+        "TOOLYARD_SITE" = "" => site: Option<SiteId> = optional(site);
+        /// The back end of the default profile when `toolyard.toml` names none: `auto` or `host`.
+        "DEVBOX_RUNTIME_MODE" = "auto" => runtime_mode: Backend =
+            choice(&[("auto", Backend::Host), ("host", Backend::Host)]);
+        /// The folder of the `default` workspace. Unset: `workspace` in the data directory.
+        "HOST_WORKSPACE_PATH" = "" => host_workspace_path: Option<PathBuf> = optional(path);
+        /// Where `host_*` commands start. Unset: the folder of the `default` workspace.
+        "HOST_DEFAULT_WORKDIR" = "" => host_default_workdir: Option<PathBuf> = optional(path);
+        /// `false` refuses everything that runs a command or writes a file on the host.
+        "ENABLE_HOST_EXEC" = "true" => host_exec: bool = flag;
+        /// The shell for command lines. Unset: `$SHELL` if it is a POSIX shell, else `bash`, else `sh`.
+        "HOST_SHELL" = "" => host_shell: Option<String> = optional(text);
+        /// Variables of the worker's environment to pass on to commands, such as `HTTPS_PROXY` or `SSH_AUTH_SOCK`.
+        "TOOLYARD_PASS_ENV" = "" => pass_env: Vec<String> = list(name);
+        /// Programs that `host_run_program` may run besides bash, sh, git, gh, node, npm, npx, python, python3, pip,
+        /// pip3, rg and curl.
+        "HOST_PROGRAM_ALLOWLIST" = "" => host_allowlist: Vec<String> = list(name);
+        /// More of them.
+        "HOST_PROGRAM_ALLOWLIST_EXTRA" = "" => host_allowlist_extra: Vec<String> = list(name);
+        /// `true` makes `HOST_PROGRAM_ALLOWLIST` the whole list.
+        "HOST_PROGRAM_ALLOWLIST_REPLACE" = "false" => host_allowlist_replace: bool = flag;
+        /// The whole list for `devbox_run_program` and its job form. Unset: the host's list.
+        "DEVBOX_PROGRAM_ALLOWLIST" = "" => devbox_allowlist: Vec<String> = list(name);
+    }
+    "Admission (for each executor)" {
+        /// Slots for commands and jobs. Unset: four for each core, and at least 8.
+        "MCP_EXEC_MAX_CONCURRENT" = "" => slots: Option<u32> = optional(number(1..=4096));
+        /// Slots that background jobs leave free.
+        "MCP_EXEC_RESERVED_INTERACTIVE" = "1" => reserved_interactive: u32 = number(0..=4096);
+        /// Slots that a `heavy` command takes.
+        "MCP_EXEC_HEAVY_WEIGHT" = "2" => heavy_weight: u32 = number(1..=4096);
+        /// Slots that `heavy` and `io-heavy` commands may take together. Unset: two thirds of them all.
+        "MCP_EXEC_HEAVY_CAPACITY" = "" => heavy_capacity: Option<u32> = optional(number(1..=4096));
+        /// Slots that an `io-heavy` command takes.
+        "MCP_EXEC_IO_HEAVY_WEIGHT" = "2" => io_heavy_weight: u32 = number(1..=4096);
+        /// Slots that `io-heavy` commands may take together. Unset: half of them all.
+        "MCP_EXEC_IO_HEAVY_CAPACITY" = "" => io_heavy_capacity: Option<u32> = optional(number(1..=4096));
+        /// Background `watch` jobs, which have a pool of their own.
+        "MCP_WATCH_MAX_CONCURRENT" = "64" => watch_slots: u32 = number(1..=4096);
+        /// A background job that has waited this long goes before foreground commands.
+        "MCP_BACKGROUND_PRIORITY_AGE_MS" = "30000" => background_priority_age: Duration = millis(0..=DAY_MS);
+        /// A foreground command that has waited this long for a slot fails. Unset: it becomes a queued job at the
+        /// detach time instead.
+        "MCP_EXEC_QUEUE_TIMEOUT_MS" = "" => foreground_queue_timeout: Option<Duration> = optional(millis(1..=DAY_MS));
+    }
+    "Jobs" {
+        /// A job that has waited this long to start fails.
+        "MCP_BACKGROUND_QUEUE_TIMEOUT_MS" = "86400000" => background_queue_timeout: Duration = millis(1..=30 * DAY_MS);
+        /// Unfinished jobs that one owner may have.
+        "MCP_JOB_MAX_ACTIVE_RUNNERS" = "1000" => max_active_jobs: u32 = number(1..=100_000);
+        /// Each stream of a job's log is complete up to this size times one more than the next setting. Past that,
+        /// its head and its last mebibyte are kept.
+        "MCP_JOB_LOG_MAX_BYTES" = "32mb" => job_log_max_bytes: u64 = size(4096..=1 << 40);
+        /// See the previous setting.
+        "MCP_JOB_LOG_ROTATIONS" = "2" => job_log_rotations: u64 = number(0..=100);
+        /// How often an executor reports to the job service.
+        "MCP_JOB_HEARTBEAT_MS" = "5000" => heartbeat: Duration = millis(50..=30_000);
+        /// An executor that has been silent this long loses its workspaces to another of its site.
+        "MCP_JOB_ORPHAN_STALE_MS" = "15000" => executor_stale: Duration = millis(100..=DAY_MS);
+        /// A running job whose site has been silent this long ends as `interrupted`. Outages of NATS, Postgres and
+        /// the job service do not count.
+        "TOOLYARD_LEASE_SECONDS" = "120" => lease: Duration = seconds(1..=86400);
+    }
+}
+
+/// Each older name, with the setting that it stands for.
+pub(super) const OLDER_NAMES: &[(&str, &str)] = &[("ENABLE_WINDOWS_HOST_EXEC", "ENABLE_HOST_EXEC")];
+
+/// Devbox settings that get a warning.
+pub(super) const WITHOUT_EFFECT: &[&str] = &[
+    "ALLOW_WINDOWS_HOST_EXEC_UAC",
+    "CLOUDFLARE_ACCESS_AUD",
+    "CLOUDFLARE_ACCESS_JWKS_URL",
+    "CLOUDFLARE_ACCESS_TEAM_DOMAIN",
+    "DEVBOX_AUTO_START",
+    "DEVBOX_COMPUTER_USE_PIPE",
+    "DEVBOX_COMPUTER_USE_X11",
+    "DEVBOX_CONTAINER_NAME",
+    "DEVBOX_DEFAULT_USER",
+    "DEVBOX_IMAGE_NAME",
+    "DEVBOX_PROJECT_ROOT",
+    "DEVBOX_RETIRED_CONTAINER_GRACE_MS",
+    "DEVBOX_TMP_VOLUME_NAME",
+    "DEVBOX_VERSION_CACHE_MS",
+    "DEVBOX_WORKSPACE_PATH",
+    "DOCKER_COMMAND_TIMEOUT_MS",
+    "ENABLE_GATEWAY_BRIDGE",
+    "GATEWAY_BRIDGE_ORIGINS",
+    "GUARDIAN_HOST_PRESSURE_SAMPLE_MS",
+    "HOST_SEARCH_BACKEND",
+    "MCP_DANGEROUSLY_ALLOW_INSECURE_ISSUER_URL",
+    "MCP_EXEC_SLOT_ROOT",
+    "MCP_JOBS_ROOT",
+    "MCP_JOB_MAX_OPERATION_RECEIPTS",
+    "MCP_JOB_MAX_RUNNERS_PER_TASK",
+    "MCP_JOB_RETENTION_HOURS",
+    "MCP_JOB_STORE_MAX_BYTES",
+    "MCP_JOB_STORE_MAX_TERMINAL_JOBS",
+    "MCP_OAUTH_MAX_CLIENTS",
+    "MCP_RESPONSE_DEADLINE_MS",
+    "MCP_RESPONSE_MAX_BYTES",
+    "MCP_STATE_BACKEND",
+    "MCP_STATE_ROOT",
+    "MCP_USAGE_LOG_MAX_BYTES",
+    "MCP_USAGE_LOG_ROTATIONS",
+    "MCP_WRITE_IDLE_MS",
+    "NODE_EXE",
+    "OAUTH_STATE_FILE_PATH",
+    "POWERSHELL_EXE",
+    "POWERSHELL_FALLBACK_EXE",
+    "SCREEN_CAPTURE_ATTEMPT_TIMEOUT_MS",
+    "SCREEN_CAPTURE_QUEUE_TIMEOUT_MS",
+    "SCREEN_CAPTURE_RETRIES",
+];

@@ -1,0 +1,200 @@
+//! Settings: the environment, then `.env` in the current folder, and `toolyard.toml` for what has structure.
+//! Each is declared once, in [`declared`], and all are checked before a port opens.
+
+mod config_file;
+mod declared;
+mod env_file;
+mod parse;
+mod reference;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+pub use self::config_file::{Backend, ConfigFile, Profile};
+pub use self::declared::Settings;
+use self::declared::{DECLARED, OLDER_NAMES, WITHOUT_EFFECT};
+pub use self::reference::reference_page;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AuthMode {
+    Token,
+    None,
+}
+
+impl AuthMode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Token => "token",
+            Self::None => "none",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// Text that must not reach a log.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}
+
+impl Settings {
+    pub fn load() -> Result<Self> {
+        let environment = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+            .collect();
+        Self::load_from(&environment, &std::env::current_dir().context("the current folder is gone")?)
+    }
+
+    pub fn load_from(environment: &BTreeMap<String, String>, folder: &Path) -> Result<Self> {
+        let mut sources = Sources::default();
+        env_file::read(&folder.join(".env"), &mut sources)?;
+        for (name, value) in environment {
+            if is_declared(name) || WITHOUT_EFFECT.contains(&name.as_str()) || name.starts_with("TOOLYARD_") {
+                sources.add(name, value, "the environment".to_owned());
+            }
+        }
+        let mut settings = Self::read(&mut sources);
+        if !sources.errors.is_empty() {
+            bail!("{}", sources.errors.join("\n"));
+        }
+        if let Some(settings) = &mut settings {
+            settings.warnings = sources.warnings;
+            settings.file = ConfigFile::load(settings.config_path.as_deref(), folder)?;
+        }
+        settings.context("the settings are invalid")
+    }
+
+    /// The checks that concern only a process that listens for clients.
+    pub fn check_exposure(&self) -> Result<()> {
+        if self.auth_mode == AuthMode::None && !self.allow_unauthenticated {
+            let loopback = self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
+            let advice = "Use MCP_AUTH_MODE=token, or set TOOLYARD_ALLOW_UNAUTHENTICATED=true if something in front \
+                          of this server does the checking";
+            let danger = "MCP_AUTH_MODE=none lets anyone run commands";
+            ensure!(loopback, "{danger}, and HOST={} is not a loopback address. {advice}", self.host);
+            ensure!(self.public_base_url.is_none(), "{danger}, and PUBLIC_BASE_URL is set. {advice}");
+        }
+        Ok(())
+    }
+
+    /// The most text that a command's stream, a listing or a search puts in a reply.
+    pub fn output_ceiling(&self) -> u64 {
+        self.max_command_output_chars.min(self.max_text_output_chars)
+    }
+
+    pub fn log_cap_bytes(&self) -> u64 {
+        self.job_log_max_bytes.saturating_mul(self.job_log_rotations + 1)
+    }
+
+    pub fn token_file(&self) -> PathBuf {
+        self.data_dir.join("token")
+    }
+}
+
+/// Values by name, with where each came from, and what has been found wrong so far.
+#[derive(Default)]
+struct Sources {
+    values: BTreeMap<String, (String, String)>,
+    errors: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl Sources {
+    /// A later source wins. An empty value counts as not set.
+    fn add(&mut self, name: &str, value: &str, origin: String) {
+        if value.trim().is_empty() {
+            return;
+        }
+        if WITHOUT_EFFECT.contains(&name) {
+            self.warnings.push(format!("{origin}: {name} is a Devbox setting that has no effect in Toolyard"));
+        } else if is_declared(name) {
+            self.values.insert(name.to_owned(), (value.trim().to_owned(), origin));
+        } else {
+            self.warnings.push(format!("{origin}: {}", unknown(name)));
+        }
+    }
+
+    fn parse<T>(&mut self, name: &str, default: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+        let older = OLDER_NAMES.iter().find(|(_, current)| *current == name).map(|(older, _)| *older);
+        let given = self.values.get_key_value(name).or_else(|| self.values.get_key_value(older?));
+        let (name, value, origin) = given.map_or((name, default, "the default"), |(name, (value, origin))| {
+            (name.as_str(), value.as_str(), origin.as_str())
+        });
+        let problem = match parse(value) {
+            Ok(parsed) => return Some(parsed),
+            Err(expected) if name.contains("TOKEN") || name.contains("_URL") => format!("{name} must be {expected}"),
+            Err(expected) => format!("{name} must be {expected}, not {value:?}"),
+        };
+        self.errors.push(format!("{origin}: {problem}"));
+        None
+    }
+}
+
+fn is_declared(name: &str) -> bool {
+    DECLARED.iter().any(|setting| setting.name == name) || OLDER_NAMES.iter().any(|(older, _)| *older == name)
+}
+
+/// The setting that `name` is a slip of the finger away from.
+fn nearest(name: &str) -> Option<&'static str> {
+    let name = name.to_ascii_uppercase();
+    let distances = DECLARED.iter().map(|setting| (strsim::damerau_levenshtein(&name, setting.name), setting.name));
+    distances.min().filter(|(distance, known)| *distance <= if known.len() < 8 { 1 } else { 2 }).map(|(_, known)| known)
+}
+
+fn unknown(name: &str) -> String {
+    match nearest(name) {
+        Some(known) => format!("{name} is not a setting; did you mean {known}?"),
+        None => format!("{name} is not a setting; `toolyard settings` lists them"),
+    }
+}
+
+/// A text file as editors save it: with a byte-order mark, as UTF-16, or with any line ending.
+/// `None` if there is no such file.
+fn read_text(path: &Path) -> Result<Option<String>> {
+    let bytes = match std::fs::read(path) {
+        Ok(bytes) => bytes,
+        // A Python virtual environment is often a folder called `.env`.
+        Err(_) if !path.is_file() => return Ok(None),
+        Err(error) => return Err(error).with_context(|| format!("cannot read {}", path.display())),
+    };
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    let text = match bytes.as_slice() {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    };
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let garbled = |line: &str| !line.trim_start().starts_with('#') && line.contains(['\u{FFFD}', '\0']);
+    if let Some(index) = text.lines().position(garbled) {
+        bail!("{}, line {}: this is not UTF-8 text; save the file as UTF-8", path.display(), index + 1);
+    }
+    Ok(Some(text))
+}
+
+#[cfg(test)]
+mod tests;

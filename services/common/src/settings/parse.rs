@@ -1,0 +1,142 @@
+//! Parsers for the values of settings. An error completes the sentence "NAME must be …".
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use toolyard_proto::MAX_MESSAGE_BYTES;
+use url::Url;
+
+use super::Secret;
+use crate::sys;
+
+type Parsed<T> = Result<T, String>;
+
+pub fn optional<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<Option<T>> {
+    move |text| if text.is_empty() { Ok(None) } else { parse(text).map(Some) }
+}
+
+pub fn list<T>(parse: impl Fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<Vec<T>> {
+    move |text| {
+        let items = text.split([',', ' ']).filter(|item| !item.is_empty());
+        items
+            .map(|item| parse(item).map_err(|expected| format!("a comma-separated list, each item {expected}")))
+            .collect()
+    }
+}
+
+pub fn text(text: &str) -> Parsed<String> {
+    Ok(text.to_owned())
+}
+
+pub fn name(text: &str) -> Parsed<String> {
+    let valid = text.chars().all(|c| c.is_alphanumeric() || "_-.+/".contains(c));
+    valid.then(|| text.to_owned()).ok_or_else(|| "a plain name".to_owned())
+}
+
+pub fn flag(text: &str) -> Parsed<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err("true or false".to_owned()),
+    }
+}
+
+pub fn choice<T: Copy>(choices: &'static [(&'static str, T)]) -> impl Fn(&str) -> Parsed<T> {
+    move |text| {
+        let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+        found
+            .map(|(_, value)| *value)
+            .ok_or_else(|| format!("one of {}", choices.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")))
+    }
+}
+
+pub fn number<T: TryFrom<u64>>(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<T> {
+    move |text| {
+        let number = text.parse().ok().filter(|number| range.contains(number));
+        number
+            .and_then(|number| T::try_from(number).ok())
+            .ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
+    }
+}
+
+pub fn seconds(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<Duration> {
+    move |text| number(range.clone())(text).map(Duration::from_secs)
+}
+
+pub fn millis(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<Duration> {
+    move |text| number(range.clone())(text).map(Duration::from_millis)
+}
+
+/// A count with an optional `kb`, `mb` or `gb`, which are powers of 1024.
+pub fn size(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<u64> {
+    move |text| {
+        let text = text.to_ascii_lowercase();
+        let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+        let scale = match unit.trim() {
+            "" | "b" => Some(1),
+            "k" | "kb" | "kib" => Some(1 << 10),
+            "m" | "mb" | "mib" => Some(1 << 20),
+            "g" | "gb" | "gib" => Some(1 << 30),
+            _ => None,
+        };
+        let size = digits.parse::<u64>().ok().zip(scale).and_then(|(count, scale)| count.checked_mul(scale));
+        size.filter(|size| range.contains(size))
+            .ok_or_else(|| format!("a size from {} to {}, such as 4096 or 16mb", range.start(), range.end()))
+    }
+}
+
+/// A size that Devbox lets one switch off. Here that means the most that fits in a message.
+pub fn size_or_unlimited(least: u64) -> impl Fn(&str) -> Parsed<u64> {
+    let most = MAX_MESSAGE_BYTES as u64 / 2;
+    move |text| match text.to_ascii_lowercase().as_str() {
+        "unlimited" | "none" | "off" | "0" | "-1" => Ok(most),
+        _ => size(least..=most)(text).map_err(|expected| format!("{expected}, or unlimited")),
+    }
+}
+
+pub fn path(text: &str) -> Parsed<PathBuf> {
+    let path = match text.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+        Some(rest) => std::env::home_dir().ok_or("a path without ~, since HOME is not set")?.join(format!(".{rest}")),
+        None => PathBuf::from(text),
+    };
+    std::path::absolute(path).map(|path| path.components().collect()).map_err(|_| "a path".to_owned())
+}
+
+pub fn data_dir(text: &str) -> Parsed<PathBuf> {
+    if text.is_empty() {
+        return Ok(sys::user_data_dir().ok_or("set, since HOME is not")?.join("toolyard"));
+    }
+    path(text)
+}
+
+pub fn host_name(text: &str) -> Parsed<String> {
+    let bare = text.trim_start_matches('[').trim_end_matches(']');
+    let valid = bare.parse::<std::net::IpAddr>().is_ok()
+        || text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+    valid.then(|| bare.to_ascii_lowercase()).ok_or_else(|| "an address or host name, without a port".to_owned())
+}
+
+pub fn http_url(text: &str) -> Parsed<Url> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
+    url.ok_or_else(|| "a URL such as https://tools.example.com".to_owned())
+}
+
+pub fn token(text: &str) -> Parsed<Secret> {
+    let valid = text.bytes().all(|byte| byte.is_ascii_graphic());
+    valid.then(|| Secret::new(text)).ok_or_else(|| "printable ASCII without spaces".to_owned())
+}
+
+pub fn database_url(text: &str) -> Parsed<Secret> {
+    let valid = text.starts_with("postgres://") || text.starts_with("postgresql://");
+    valid.then(|| Secret::new(text)).ok_or_else(|| "a URL such as postgres://user:password@host/database".to_owned())
+}
+
+pub fn nats_url(text: &str) -> Parsed<Secret> {
+    let valid = text.split(',').all(|url| url.trim().parse::<async_nats::ServerAddr>().is_ok());
+    valid.then(|| Secret::new(text)).ok_or_else(|| "a URL such as nats://user:password@host:4222".to_owned())
+}
+
+pub fn site(text: &str) -> Parsed<toolyard_proto::SiteId> {
+    text.parse().map_err(|_| "1 to 63 lower-case letters, digits and hyphens".to_owned())
+}

@@ -1,0 +1,23 @@
+//! Renders `docs/settings.md`.
+
+use std::fmt::Write;
+
+use super::declared::{DECLARED, OLDER_NAMES, WITHOUT_EFFECT};
+
+pub fn reference_page() -> String {
+    let mut page = String::from(include_str!("reference_intro.md"));
+    for group in DECLARED.chunk_by(|one, next| one.group == next.group) {
+        let _ = write!(page, "\n## {}\n\n| Setting | Default | Meaning |\n|---|---|---|\n", group[0].group);
+        for setting in group {
+            let default = if setting.default.is_empty() { String::new() } else { format!("`{}`", setting.default) };
+            let _ = writeln!(page, "| `{}` | {default} | {} |", setting.name, setting.about.trim());
+        }
+    }
+    page.push_str("\n## Other Devbox settings\n\n");
+    for (older, current) in OLDER_NAMES {
+        let _ = writeln!(page, "`{older}` is read as `{current}`.");
+    }
+    let ignored: Vec<_> = WITHOUT_EFFECT.iter().map(|name| format!("`{name}`")).collect();
+    let _ = writeln!(page, "\nThese have no effect, and setting one logs a warning: {}.", ignored.join(", "));
+    page
+}
