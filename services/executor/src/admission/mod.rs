@@ -1,0 +1,300 @@
+//! Admission: which commands run now, and which wait.
+//!
+//! - A class takes its weight in slots, and the heavy classes have caps of their own.
+//! - Foreground commands go first, until a background job has waited for the ageing time.
+//! - Each owner's first foreground commands have reserved slots, so no load of others keeps them waiting.
+//! - Between owners, whoever holds the fewest slots goes next; one owner's commands of a class go in order.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+use toolyard_common::settings::Settings;
+use toolyard_proto::OwnerId;
+use toolyard_proto::v1::ResourceClass;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub slots: u32,
+    pub reserved_interactive: u32,
+    pub heavy_weight: u32,
+    pub heavy_slots: u32,
+    pub io_heavy_weight: u32,
+    pub io_heavy_slots: u32,
+    pub watch_slots: u32,
+    pub ageing: Duration,
+}
+
+impl Capacity {
+    pub fn of(settings: &Settings) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, |cores| u32::try_from(cores.get()).unwrap_or(1));
+        let slots = settings.slots.unwrap_or((cores * 4).max(8));
+        Self {
+            slots,
+            reserved_interactive: settings.reserved_interactive,
+            heavy_weight: settings.heavy_weight,
+            heavy_slots: settings.heavy_capacity.unwrap_or((slots * 2 / 3).max(1)),
+            io_heavy_weight: settings.io_heavy_weight,
+            io_heavy_slots: settings.io_heavy_capacity.unwrap_or((slots / 2).max(1)),
+            watch_slots: settings.watch_slots,
+            ageing: settings.background_priority_age,
+        }
+    }
+
+    pub fn background_slots(&self) -> u32 {
+        self.slots.saturating_sub(self.reserved_interactive).max(1)
+    }
+
+    /// Never more than could ever be free, whatever the settings say.
+    fn weight(&self, class: ResourceClass) -> u32 {
+        let weight = match class {
+            ResourceClass::Light | ResourceClass::Watch => 1,
+            ResourceClass::Heavy => self.heavy_weight.min(self.heavy_slots),
+            ResourceClass::IoHeavy => self.io_heavy_weight.min(self.heavy_slots).min(self.io_heavy_slots),
+        };
+        weight.min(self.background_slots())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lane {
+    Interactive,
+    Background,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Demand {
+    owner: OwnerId,
+    class: ResourceClass,
+    lane: Lane,
+}
+
+impl Demand {
+    /// A foreground watch counts as light.
+    fn is_watcher(&self) -> bool {
+        self.class == ResourceClass::Watch && self.lane == Lane::Background
+    }
+
+    fn is_weighted(&self) -> bool {
+        matches!(self.class, ResourceClass::Heavy | ResourceClass::IoHeavy)
+    }
+}
+
+#[derive(Clone)]
+pub struct Admission(Arc<Mutex<State>>);
+
+struct State {
+    capacity: Capacity,
+    /// Numbers every arrival and every grant.
+    counter: u64,
+    queues: HashMap<Demand, BTreeMap<u64, Waiter>>,
+    /// By arrival number.
+    running: HashMap<u64, (Demand, Vec<u32>)>,
+    last_served: HashMap<OwnerId, u64>,
+}
+
+struct Waiter {
+    since: Instant,
+    granted: oneshot::Sender<Vec<u32>>,
+}
+
+/// A place in the queue and then the slots, both given up when it is dropped.
+pub struct Permit {
+    admission: Admission,
+    number: u64,
+    demand: Demand,
+    slots: Vec<u32>,
+}
+
+pub struct Load {
+    pub capacity: Capacity,
+    pub slots: BTreeSet<u32>,
+    pub watch_slots: BTreeSet<u32>,
+    pub queued: Vec<(ResourceClass, usize)>,
+}
+
+impl Admission {
+    pub fn new(capacity: Capacity) -> Self {
+        let state = State {
+            capacity,
+            counter: 0,
+            queues: HashMap::new(),
+            running: HashMap::new(),
+            last_served: HashMap::new(),
+        };
+        Self(Arc::new(Mutex::new(state)))
+    }
+
+    /// Joins the queue now, not at the first poll, so that the order of calls is the order of the queue.
+    pub fn acquire(&self, owner: OwnerId, class: ResourceClass, lane: Lane) -> impl Future<Output = Permit> + use<> {
+        let (demand, (granted, slots)) = (Demand { owner, class, lane }, oneshot::channel());
+        let mut state = self.0.lock();
+        let number = state.next_number();
+        state.queues.entry(demand).or_default().insert(number, Waiter { since: Instant::now(), granted });
+        state.grant_what_fits();
+        let mut permit = Permit { admission: self.clone(), number, demand, slots: Vec::new() };
+        async move {
+            permit.slots = slots.await.unwrap_or_default();
+            permit
+        }
+    }
+
+    /// Counts a job that is running already, whether or not there is room.
+    pub fn take(&self, owner: OwnerId, class: ResourceClass) -> Permit {
+        let demand = Demand { owner, class, lane: Lane::Background };
+        let mut state = self.0.lock();
+        let number = state.next_number();
+        Permit { admission: self.clone(), number, demand, slots: state.occupy(number, demand) }
+    }
+
+    pub fn load(&self) -> Load {
+        let state = self.0.lock();
+        let queued =
+            |class| state.queues.iter().filter(|(demand, _)| demand.class == class).map(|(_, queue)| queue.len()).sum();
+        Load {
+            capacity: state.capacity,
+            slots: state.slots_of(false),
+            watch_slots: state.slots_of(true),
+            queued: ResourceClass::ALL.map(|class| (class, queued(class))).into(),
+        }
+    }
+}
+
+impl Permit {
+    pub fn slots(&self) -> &[u32] {
+        &self.slots
+    }
+
+    pub fn pool(&self) -> &'static str {
+        if self.demand.is_watcher() { "watch" } else { "execution" }
+    }
+
+    /// For a foreground command that has become a job, and must not keep a reserved slot.
+    pub fn into_background(mut self) -> Self {
+        self.demand.lane = Lane::Background;
+        let mut state = self.admission.0.lock();
+        state.running.remove(&self.number);
+        self.slots = state.occupy(self.number, self.demand);
+        state.grant_what_fits();
+        drop(state);
+        self
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let mut state = self.admission.0.lock();
+        if state.running.remove(&self.number).is_none() {
+            state.dequeue(self.demand, self.number);
+        }
+        state.grant_what_fits();
+    }
+}
+
+impl State {
+    fn next_number(&mut self) -> u64 {
+        self.counter += 1;
+        self.counter
+    }
+
+    fn grant_what_fits(&mut self) {
+        while let Some((demand, number)) = self.next_to_run() {
+            let slots = self.occupy(number, demand);
+            let turn = self.next_number();
+            self.last_served.insert(demand.owner, turn);
+            if let Some(waiter) = self.dequeue(demand, number) {
+                let _ = waiter.granted.send(slots);
+            }
+        }
+    }
+
+    fn next_to_run(&self) -> Option<(Demand, u64)> {
+        let heads = self.queues.iter().filter_map(|(demand, queue)| Some((*demand, queue.first_key_value()?)));
+        let mut heads: Vec<_> = heads.map(|(demand, (number, waiter))| (demand, *number, waiter.since)).collect();
+        let has_aged = |(demand, _, since): &(Demand, u64, Instant)| {
+            demand.lane == Lane::Background
+                && !demand.is_watcher()
+                && self.class_has_room(demand)
+                && since.elapsed() >= self.capacity.ageing
+        };
+        // The whole lane moves up, not the aged job alone, or one owner's old backlog would shut the others out.
+        let first_lane = if heads.iter().any(has_aged) { Lane::Background } else { Lane::Interactive };
+        heads.sort_by_cached_key(|(demand, number, _)| {
+            let held =
+                self.taken(|running| running.owner == demand.owner && running.is_watcher() == demand.is_watcher());
+            (demand.lane != first_lane, held, self.last_served.get(&demand.owner).copied(), *number)
+        });
+        // Slots that come free are kept for the first in line, or light work would starve heavy work.
+        let mut slots_are_spoken_for = false;
+        for (demand, number, _) in heads.into_iter().filter(|(demand, ..)| self.class_has_room(demand)) {
+            if demand.is_watcher()
+                || self.has_reserved_slot(&demand)
+                || (!slots_are_spoken_for && self.has_free_slots(&demand))
+            {
+                return Some((demand, number));
+            }
+            slots_are_spoken_for = true;
+        }
+        None
+    }
+
+    fn class_has_room(&self, demand: &Demand) -> bool {
+        let (capacity, weight) = (&self.capacity, self.capacity.weight(demand.class));
+        if demand.is_watcher() {
+            return self.taken(Demand::is_watcher) < capacity.watch_slots;
+        }
+        let fits_io =
+            || self.taken(|running| running.class == ResourceClass::IoHeavy) + weight <= capacity.io_heavy_slots;
+        let fits_heavy = || self.taken(Demand::is_weighted) + weight <= capacity.heavy_slots;
+        !demand.is_weighted() || (fits_heavy() && (demand.class == ResourceClass::Heavy || fits_io()))
+    }
+
+    fn has_free_slots(&self, demand: &Demand) -> bool {
+        let weight = self.capacity.weight(demand.class);
+        let in_background = || self.taken(|running| running.lane == Lane::Background && !running.is_watcher());
+        self.taken(|running| !running.is_watcher()) + weight <= self.capacity.slots
+            && (demand.lane == Lane::Interactive || in_background() + weight <= self.capacity.background_slots())
+    }
+
+    /// Reserved slots of many owners may overbook the worker, up to twice its slots.
+    fn has_reserved_slot(&self, demand: &Demand) -> bool {
+        let interactive = || self.running.values().filter(|(running, _)| running.lane == Lane::Interactive);
+        demand.lane == Lane::Interactive
+            && interactive().filter(|(running, _)| running.owner == demand.owner).count()
+                < self.capacity.reserved_interactive as usize
+            && interactive().count() < self.capacity.slots as usize * 2
+    }
+
+    fn taken(&self, counts: impl Fn(&Demand) -> bool) -> u32 {
+        let running = self.running.values().map(|(demand, _)| demand).filter(|demand| counts(demand));
+        running.map(|demand| self.capacity.weight(demand.class)).sum()
+    }
+
+    fn slots_of(&self, watchers: bool) -> BTreeSet<u32> {
+        let in_pool = self.running.values().filter(|(demand, _)| demand.is_watcher() == watchers);
+        in_pool.flat_map(|(_, slots)| slots).copied().collect()
+    }
+
+    fn occupy(&mut self, number: u64, demand: Demand) -> Vec<u32> {
+        let taken = self.slots_of(demand.is_watcher());
+        let slots: Vec<_> =
+            (0..).filter(|slot| !taken.contains(slot)).take(self.capacity.weight(demand.class) as usize).collect();
+        self.running.insert(number, (demand, slots.clone()));
+        slots
+    }
+
+    fn dequeue(&mut self, demand: Demand, number: u64) -> Option<Waiter> {
+        let queue = self.queues.get_mut(&demand)?;
+        let waiter = queue.remove(&number);
+        if queue.is_empty() {
+            self.queues.remove(&demand);
+        }
+        waiter
+    }
+}
+
+#[cfg(test)]
+mod tests;

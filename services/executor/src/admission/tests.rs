@@ -1,0 +1,127 @@
+use std::pin::Pin;
+
+use futures::FutureExt;
+use toolyard_proto::v1::ResourceClass::{Heavy, IoHeavy, Light, Watch};
+
+use super::Lane::{Background, Interactive};
+use super::*;
+
+/// Devbox's numbers.
+const SIX_SLOTS: Capacity = Capacity {
+    slots: 6,
+    reserved_interactive: 1,
+    heavy_weight: 2,
+    heavy_slots: 4,
+    io_heavy_weight: 2,
+    io_heavy_slots: 2,
+    watch_slots: 4,
+    ageing: Duration::from_secs(3600),
+};
+
+struct Ticket {
+    waiting: Pin<Box<dyn Future<Output = Permit>>>,
+    permit: Option<Permit>,
+}
+
+impl Ticket {
+    fn runs(&mut self) -> bool {
+        if self.permit.is_none() {
+            self.permit = (&mut self.waiting).now_or_never();
+        }
+        self.permit.is_some()
+    }
+}
+
+fn ask(admission: &Admission, owner: &str, class: ResourceClass, lane: Lane, count: usize) -> Vec<Ticket> {
+    let ticket =
+        |_| Ticket { waiting: Box::pin(admission.acquire(OwnerId::of("test", owner), class, lane)), permit: None };
+    (0..count).map(ticket).collect()
+}
+
+fn running(tickets: &mut [Ticket]) -> usize {
+    tickets.iter_mut().map(Ticket::runs).filter(|runs| *runs).count()
+}
+
+#[test]
+fn each_class_keeps_to_its_weight_and_cap() {
+    for (class, lane, expected) in [
+        (Light, Background, 5),
+        (Light, Interactive, 6),
+        (Heavy, Background, 2),
+        (IoHeavy, Background, 1),
+        (Watch, Background, 4),
+        (Watch, Interactive, 6),
+    ] {
+        let admission = Admission::new(SIX_SLOTS);
+        assert_eq!(running(&mut ask(&admission, "a", class, lane, 10)), expected, "{class:?} {lane:?}");
+        assert!(
+            admission.load().slots.is_empty() && admission.0.lock().queues.is_empty(),
+            "dropped tickets leave nothing"
+        );
+    }
+}
+
+#[test]
+fn a_class_at_its_cap_does_not_hold_up_others() {
+    let admission = Admission::new(SIX_SLOTS);
+    let mut installs = ask(&admission, "a", IoHeavy, Background, 3);
+    assert_eq!((running(&mut installs), running(&mut ask(&admission, "a", Light, Background, 9))), (1, 3));
+}
+
+#[test]
+fn light_work_does_not_starve_heavy_work() {
+    let admission = Admission::new(SIX_SLOTS);
+    let mut first = ask(&admission, "a", Light, Background, 5);
+    let mut heavy = ask(&admission, "a", Heavy, Background, 1);
+    let mut later = ask(&admission, "a", Light, Background, 5);
+    first.pop();
+    assert_eq!((running(&mut heavy), running(&mut later)), (0, 0));
+    first.pop();
+    assert_eq!((running(&mut heavy), running(&mut later)), (1, 0));
+}
+
+#[test]
+fn one_owners_foreground_flood_leaves_anothers_slot_free() {
+    let admission = Admission::new(SIX_SLOTS);
+    let _flood = ask(&admission, "a", Light, Interactive, 50);
+    assert_eq!(running(&mut ask(&admission, "b", Light, Interactive, 2)), 1);
+}
+
+#[test]
+fn a_command_that_became_a_job_gives_back_the_reserved_slot() {
+    let admission = Admission::new(SIX_SLOTS);
+    let _jobs = ask(&admission, "a", Light, Background, 5);
+    let mut commands = ask(&admission, "a", Light, Interactive, 2);
+    assert_eq!(running(&mut commands), 1);
+    let _job = commands.remove(0).permit.unwrap().into_background();
+    assert_eq!(running(&mut commands), 1);
+}
+
+#[test]
+fn a_background_job_goes_first_only_once_it_has_aged() {
+    for (ageing, expected) in [(Duration::from_secs(3600), 0), (Duration::ZERO, 1)] {
+        let admission = Admission::new(Capacity { ageing, ..SIX_SLOTS });
+        let mut commands = ask(&admission, "a", Light, Interactive, 20);
+        let mut job = ask(&admission, "a", Light, Background, 1);
+        commands.remove(0);
+        assert_eq!(running(&mut job), expected);
+    }
+}
+
+#[test]
+fn an_old_backlog_does_not_starve_another_owner() {
+    for slots in [2, 6] {
+        let admission = Admission::new(Capacity { ageing: Duration::ZERO, slots, ..SIX_SLOTS });
+        let mut backlog = ask(&admission, "a", Light, Background, 500);
+        let mut other = ask(&admission, "b", Light, Background, 1);
+        assert_eq!(running(&mut other), 0);
+        backlog.remove(0);
+        assert_eq!(running(&mut other), 1);
+    }
+}
+
+#[test]
+fn a_weight_above_the_slots_still_runs() {
+    let admission = Admission::new(Capacity { slots: 1, heavy_weight: 9, ..SIX_SLOTS });
+    assert_eq!(running(&mut ask(&admission, "a", Heavy, Background, 2)), 1);
+}

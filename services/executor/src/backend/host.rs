@@ -1,0 +1,182 @@
+//! The host back end: a workspace is a folder, and its runner is a process of the worker's user.
+//! It is for trusted people. It is no boundary between users, or between a user and the server's own files.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tokio::process::Command;
+use tokio::task::JoinHandle;
+use toolyard_common::data_dir;
+use toolyard_common::lifecycle::Backoff;
+use toolyard_common::settings::{Profile, Settings};
+use toolyard_proto::v1::{RunnerConfig, Workspace};
+use toolyard_proto::{DEFAULT_WORKSPACE, OwnerId, runner_dir};
+
+use super::{Backend, ByteStream};
+use crate::sys;
+
+const RUNNER_LOG: &str = "runner.log";
+
+pub struct Host {
+    settings: Arc<Settings>,
+    pub shell: String,
+    base_env: HashMap<String, String>,
+    build: String,
+}
+
+impl Host {
+    pub fn new(settings: Arc<Settings>) -> Result<Self> {
+        let (user, home) = sys::user();
+        let mut base_env = HashMap::from([
+            ("PATH".to_owned(), sys::DEFAULT_PATH.to_owned()),
+            ("LANG".to_owned(), "C.UTF-8".to_owned()),
+        ]);
+        base_env.extend(home.map(|home| ("HOME".to_owned(), home.to_string_lossy().into_owned())));
+        let inherited = sys::INHERITED_VARIABLES.iter().copied().chain(settings.pass_env.iter().map(String::as_str));
+        base_env.extend(inherited.filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?))));
+        base_env.extend(["USER", "LOGNAME"].map(|name| (name.to_owned(), user.clone())));
+        for (name, profile) in settings.profiles() {
+            profile.shell.as_deref().map(find_shell).transpose().with_context(|| format!("profiles.{name}.shell"))?;
+        }
+        let shell = match &settings.host_shell {
+            Some(shell) => find_shell(shell).context("HOST_SHELL")?,
+            None => default_shell(),
+        };
+        let (_, build) = sys::this_program().context("cannot find this program's own file")?;
+        Ok(Self { settings, shell, base_env, build })
+    }
+
+    /// The folder of the operator's default workspace.
+    pub fn main_folder(&self) -> PathBuf {
+        self.settings.host_workspace_path.clone().unwrap_or_else(|| self.settings.data_dir.join("workspace"))
+    }
+
+    pub fn default_workdir(&self) -> PathBuf {
+        self.settings.host_default_workdir.clone().unwrap_or_else(|| self.main_folder())
+    }
+
+    fn folder(&self, workspace: &Workspace) -> PathBuf {
+        if workspace.host_seat {
+            self.default_workdir()
+        } else if workspace.name == DEFAULT_WORKSPACE && workspace.owner == OwnerId::operator().to_string() {
+            self.main_folder()
+        } else {
+            self.settings.data_dir.join("workspaces").join(&workspace.owner).join(&workspace.name)
+        }
+    }
+
+    fn state_dir(&self, workspace: &Workspace) -> PathBuf {
+        let id = workspace.hold.as_ref().map_or("", |hold| &hold.workspace_id);
+        self.settings.data_dir.join("runners").join(id)
+    }
+
+    /// Makes the folder once. If it goes missing later, as on a disk that is not mounted, calls fail by its
+    /// name rather than find it empty.
+    fn provision(&self, workspace: &Workspace, state: &Path) -> Result<()> {
+        let (folder, note) = (self.folder(workspace), state.join("folder"));
+        if fs::read_to_string(&note).is_ok_and(|made| Path::new(made.trim_end_matches('\n')) == folder) {
+            return Ok(());
+        }
+        fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        data_dir::write(&note, &folder.to_string_lossy())
+    }
+
+    fn launch(&self, state: &Path, mut command: Command) -> Result<JoinHandle<std::io::Result<ExitStatus>>> {
+        command.arg("runner").arg("--state-dir").arg(state).arg("--build").arg(&self.build);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(state.join(RUNNER_LOG))?);
+        let mut runner = command.spawn().context("cannot start the runner")?;
+        Ok(tokio::spawn(async move { runner.wait().await }))
+    }
+}
+
+#[tonic::async_trait]
+impl Backend for Host {
+    fn name(&self) -> &'static str {
+        "host"
+    }
+
+    fn build(&self) -> &str {
+        &self.build
+    }
+
+    fn runner_config(&self, workspace: &Workspace, profile: &Profile) -> RunnerConfig {
+        let shell =
+            profile.shell.as_deref().and_then(|shell| find_shell(shell).ok()).unwrap_or_else(|| self.shell.clone());
+        let mut base_env = self.base_env.clone();
+        base_env.insert("SHELL".to_owned(), shell.clone());
+        RunnerConfig {
+            root: self.folder(workspace).to_string_lossy().into_owned(),
+            shell,
+            base_env,
+            extra_env: profile.env.clone().into_iter().collect(),
+            max_output_chars: self.settings.output_ceiling(),
+            max_text_chars: self.settings.max_text_output_chars,
+            log_cap_bytes: self.settings.log_cap_bytes(),
+        }
+    }
+
+    async fn needs_attention(&self, workspace: &Workspace) -> bool {
+        let state = self.state_dir(workspace);
+        state.join(runner_dir::PID).is_symlink()
+            || fs::read_dir(state.join(runner_dir::JOBS)).is_ok_and(|mut jobs| jobs.next().is_some())
+    }
+
+    async fn connect(&self, workspace: &Workspace) -> Result<Box<dyn ByteStream>> {
+        let state = self.state_dir(workspace);
+        self.provision(workspace, &state)?;
+        let (program, _) = sys::this_program()?;
+        let mut directly = Command::new(&program);
+        directly.env_clear();
+        let mut ways = sys::outside_this_unit(&program).into_iter().chain([directly]);
+        let mut launched: Option<JoinHandle<_>> = None;
+        let mut backoff = Backoff::up_to(Duration::from_millis(5));
+        loop {
+            if let Ok(stream) = sys::connect(&state, runner_dir::SOCKET).await {
+                return Ok(Box::new(stream));
+            }
+            if launched.as_ref().is_none_or(JoinHandle::is_finished) && !runner_is_alive(&state) {
+                let complaint = || fs::read_to_string(state.join(RUNNER_LOG)).unwrap_or_default().trim().to_owned();
+                let Some(way) = ways.next() else { bail!("its runner exited at once: {}", complaint()) };
+                if launched.is_some() {
+                    tracing::warn!(
+                        "runners will end with this systemd unit, unless it has KillMode=process: {}",
+                        complaint()
+                    );
+                }
+                launched = Some(self.launch(&state, way)?);
+            }
+            backoff.pause().await;
+        }
+    }
+
+    async fn stop(&self, workspace: &Workspace) {
+        let state = self.state_dir(workspace);
+        let pid = fs::read_link(state.join(runner_dir::PID)).ok().and_then(|pid| pid.to_str()?.parse().ok());
+        // While the lock is held, the id is still the runner's.
+        if let Some(pid) = pid.filter(|pid| *pid > 1 && runner_is_alive(&state)) {
+            sys::kill_process(pid);
+        }
+    }
+}
+
+fn runner_is_alive(state: &Path) -> bool {
+    File::open(state.join(runner_dir::LOCK)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+}
+
+fn find_shell(name: &str) -> Result<String> {
+    let path = which::which(name).ok().with_context(|| format!("{name} is not a program that can be run"))?;
+    Ok(path.to_string_lossy().into_owned())
+}
+
+/// Models write POSIX shell, so a login shell such as fish, or `nologin`, is passed over.
+fn default_shell() -> String {
+    let is_posix =
+        |shell: &String| ["bash", "zsh", "ksh", "dash", "sh"].iter().any(|name| Path::new(shell).ends_with(name));
+    let candidates = std::env::var("SHELL").into_iter().filter(is_posix).chain(["bash".to_owned()]);
+    candidates.filter_map(|shell| find_shell(&shell).ok()).next().unwrap_or_else(|| "/bin/sh".to_owned())
+}

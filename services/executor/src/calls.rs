@@ -1,0 +1,144 @@
+//! Tool calls as they arrive: whose they are, whether they are repeats, and who answers them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use toolyard_catalog::{Code, Failure, Reply, Tool, ToolId, command};
+use toolyard_proto::v1::{Fault, ToolCall, ToolResult};
+
+use crate::workspace::{Link, Setback, Workspace, expired, not_held};
+use crate::{Worker, foreground, status};
+
+/// A cancel can overtake its call, whose body may still be streaming in.
+const KEEP_AN_EARLY_CANCEL: Duration = Duration::from_secs(60);
+
+/// The calls in progress, and cancels that came before their call.
+#[derive(Default)]
+pub struct Calls(Mutex<HashMap<String, Entry>>);
+
+#[derive(Default)]
+struct Entry {
+    cancelled: CancellationToken,
+    in_progress: bool,
+}
+
+struct InProgress<'a> {
+    calls: &'a Calls,
+    id: &'a str,
+    cancelled: CancellationToken,
+}
+
+impl Calls {
+    /// `None` for a repeat of a call in progress.
+    fn begin<'a>(&'a self, id: &'a str) -> Option<InProgress<'a>> {
+        let mut calls = self.0.lock();
+        let entry = calls.entry(id.to_owned()).or_default();
+        (!std::mem::replace(&mut entry.in_progress, true)).then(|| InProgress {
+            calls: self,
+            id,
+            cancelled: entry.cancelled.clone(),
+        })
+    }
+}
+
+impl Drop for InProgress<'_> {
+    fn drop(&mut self) {
+        self.calls.0.lock().remove(self.id);
+    }
+}
+
+impl Worker {
+    pub fn cancel_call(self: &Arc<Self>, id: String) {
+        let mut calls = self.calls.0.lock();
+        let entry = calls.entry(id.clone()).or_default();
+        entry.cancelled.cancel();
+        if !entry.in_progress {
+            let worker = self.clone();
+            self.background.spawn_until_stopping(async move {
+                tokio::time::sleep(KEEP_AN_EARLY_CANCEL).await;
+                worker.calls.0.lock().remove(&id);
+            });
+        }
+    }
+}
+
+/// Why a call has no result.
+pub enum Unanswered {
+    Repeat,
+    Failed(Failure),
+}
+
+impl From<Failure> for Unanswered {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+pub async fn answer(worker: Arc<Worker>, call: ToolCall) -> Result<ToolResult, Fault> {
+    let in_progress = worker.calls.begin(&call.id).ok_or_else(Fault::silence)?;
+    match dispatch(&worker, &call, &in_progress.cancelled).await {
+        Ok(result) => Ok(result),
+        Err(Unanswered::Repeat) => Err(Fault::silence()),
+        // The one refusal on which the gateway sends the call again.
+        Err(Unanswered::Failed(failure)) if failure.is(Code::NotHeld) => Err(failure.into()),
+        Err(Unanswered::Failed(failure)) => Ok(Reply::from(failure).into()),
+    }
+}
+
+async fn dispatch(
+    worker: &Arc<Worker>,
+    call: &ToolCall,
+    cancelled: &CancellationToken,
+) -> Result<ToolResult, Unanswered> {
+    if call.expired() {
+        return Err(expired().into());
+    }
+    let workspace = worker.holding(&call.hold.clone().unwrap_or_default()).await;
+    let workspace = workspace.filter(|_| !worker.intake.stopping().is_cancelled()).ok_or_else(not_held)?;
+    if call.owner().ok() != Some(workspace.owner) {
+        return Err(Failure::new(Code::WorkspaceNotFound, "You have no such workspace.").into());
+    }
+    let tool = Tool::named(&call.tool).ok_or_else(|| Failure::unsupported_tool(&call.tool))?;
+    if let Some((spec, shape)) = command::foreground(tool.id, call)? {
+        return Ok(foreground::run(worker, &workspace, call, spec, shape, cancelled).await?.into());
+    }
+    match tool.id {
+        ToolId::Status => Ok(status::workspace_status(worker, &workspace)?.into()),
+        ToolId::HostStatus => Ok(status::host_status(worker).into()),
+        _ if tool.is_read_only() => {
+            let forwarded = cancelled.run_until_cancelled(forward(&workspace, call)).await;
+            forwarded.unwrap_or_else(|| Err(foreground::cancelled_call().into()))
+        }
+        _ => {
+            worker.policy.allow_change(&workspace)?;
+            forward(&workspace, call).await
+        }
+    }
+}
+
+async fn forward(workspace: &Workspace, call: &ToolCall) -> Result<ToolResult, Unanswered> {
+    let send = |link: Arc<Link>| async move {
+        link.client().call(ToolCall { hold: Some(workspace.hold.clone()), ..call.clone() }).await
+    };
+    send_once(workspace, send).await
+}
+
+/// Sends a request to the runner, and again only if the runner has said that it did nothing.
+pub async fn send_once<T, Sent>(workspace: &Workspace, send: impl Fn(Arc<Link>) -> Sent) -> Result<T, Unanswered>
+where
+    Sent: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+{
+    for _ in 0..3 {
+        let link = workspace.link().await?;
+        match send(link.clone()).await.map_err(|status| workspace.setback(&link, &status)) {
+            Ok(reply) => return Ok(reply.into_inner()),
+            Err(Setback::Reconnect) => tokio::time::sleep(Duration::from_millis(30)).await,
+            Err(Setback::Repeat) => return Err(Unanswered::Repeat),
+            Err(Setback::Failed(failure)) => return Err(failure.into()),
+        }
+    }
+    Err(workspace.unavailable("its runner keeps restarting").into())
+}

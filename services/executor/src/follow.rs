@@ -1,0 +1,319 @@
+//! Sees a job through: waits for a slot, claims it, starts it, carries its log and its end to the job service, and
+//! only then lets the runner forget it.
+//!
+//! Every step is harmless to repeat, so after any failure, here or in an earlier executor, the steps begin again
+//! at the claim. A job cannot start twice: a claim allows a start only under the runner store of the first claim,
+//! that store has a record from before the start until after the end is committed, and a claim after that fails.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use toolyard_catalog::{Code, Failure};
+use toolyard_common::bus::BusError;
+use toolyard_common::lifecycle::Backoff;
+use toolyard_proto::v1::*;
+use toolyard_proto::{JobId, millis};
+
+use crate::Worker;
+use crate::admission::{Lane, Permit};
+use crate::workspace::{Link, Workspace};
+
+/// A job that ends within this time needs only one report.
+const FIRST_REPORT_WITHIN: Duration = Duration::from_millis(200);
+const READ_WAIT: Duration = Duration::from_secs(30);
+
+/// Another replica of the job service may answer sooner than one that hangs.
+const REQUEST_LIMIT: Duration = Duration::from_secs(10);
+
+/// Failures to reach the runner before a job that has not started fails with the cause.
+const LINK_ATTEMPTS: u32 = 3;
+
+/// What others can see of a job that is being followed.
+#[derive(Default)]
+pub struct Tracking {
+    /// Cancelled once the job service has the job.
+    pub claimed: CancellationToken,
+    pub done: CancellationToken,
+    /// The furthest phase that has been heard of.
+    phase: watch::Sender<JobPhase>,
+    in_touch: AtomicBool,
+}
+
+impl Tracking {
+    /// Whether the runner is known to have the job, which is what renews its lease.
+    pub fn is_in_touch(&self) -> bool {
+        self.in_touch.load(Ordering::Relaxed)
+    }
+
+    fn learn(&self, phase: JobPhase) {
+        self.phase.send_if_modified(|known| phase > std::mem::replace(known, phase.max(*known)));
+    }
+
+    fn phase(&self) -> JobPhase {
+        *self.phase.borrow()
+    }
+
+    async fn passes(&self, phase: JobPhase) {
+        let _ = self.phase.subscribe().wait_for(|known| *known > phase).await;
+    }
+}
+
+/// The sole right to follow a job.
+pub struct Tracked {
+    workspace: Arc<Workspace>,
+    id: JobId,
+    tracking: Arc<Tracking>,
+}
+
+impl Tracked {
+    pub fn new(workspace: &Arc<Workspace>, id: &JobId) -> Option<Self> {
+        let mut tracked = workspace.tracked.lock();
+        if tracked.contains_key(id) {
+            return None;
+        }
+        let tracking = Arc::<Tracking>::default();
+        tracked.insert(id.clone(), tracking.clone());
+        Some(Self { workspace: workspace.clone(), id: id.clone(), tracking })
+    }
+}
+
+impl Drop for Tracked {
+    fn drop(&mut self) {
+        self.workspace.tracked.lock().remove(&self.id);
+        self.tracking.done.cancel();
+    }
+}
+
+/// The job service says that a job exists, or has changed.
+pub fn notice(worker: &Arc<Worker>, workspace: &Arc<Workspace>, notice: &JobNotice) {
+    let Some(Ok(id)) = notice.key.as_ref().map(|key| key.job_id.parse()) else { return };
+    let known = workspace.tracked.lock().get(&id).cloned();
+    if let Some(tracking) = known {
+        tracking.learn(notice.phase());
+    } else if let Some(tracked) = Tracked::new(workspace, &id).filter(|_| notice.phase() != JobPhase::Ended) {
+        tracked.tracking.learn(notice.phase());
+        Follower { worker: worker.clone(), tracked, class: notice.resource_class(), promoted: None, permit: None }
+            .spawn();
+    }
+}
+
+/// The runner says that it has a job.
+pub fn held(worker: &Arc<Worker>, workspace: &Arc<Workspace>, job: HeldJob) {
+    if let Some(tracked) = job.id.parse().ok().and_then(|id| Tracked::new(workspace, &id)) {
+        running(worker, tracked, job, None);
+    }
+}
+
+/// Follows a job that is already in the runner.
+pub fn running(worker: &Arc<Worker>, tracked: Tracked, job: HeldJob, permit: Option<Permit>) -> Arc<Tracking> {
+    let tracking = tracked.tracking.clone();
+    tracking.learn(JobPhase::Running);
+    let class = job.spec.as_ref().map(CommandSpec::resource_class).unwrap_or_default();
+    Follower { worker: worker.clone(), tracked, class, promoted: job.promoted.then_some(job), permit }.spawn();
+    tracking
+}
+
+struct Follower {
+    worker: Arc<Worker>,
+    tracked: Tracked,
+    class: ResourceClass,
+    /// Until the job service has registered it.
+    promoted: Option<HeldJob>,
+    permit: Option<Permit>,
+}
+
+/// Something failed; begin again at the claim.
+struct Again;
+
+impl Follower {
+    fn spawn(mut self) {
+        let (worker, workspace) = (self.worker.clone(), self.tracked.workspace.clone());
+        let (tracking, admission) = (self.tracked.tracking.clone(), worker.admission.clone());
+        // Before the task is spawned, so that jobs join the queue in the order of their notices.
+        let slot = (tracking.phase() == JobPhase::Queued)
+            .then(|| admission.acquire(workspace.owner, self.class, Lane::Background));
+        worker.spawn_for(&workspace, async move {
+            if let Some(slot) = slot {
+                tokio::select! {
+                    biased;
+                    () = tracking.passes(JobPhase::Queued) => {}
+                    permit = slot => self.permit = Some(permit),
+                }
+                if tracking.phase() == JobPhase::Ended {
+                    return;
+                }
+            }
+            self.permit.get_or_insert_with(|| admission.take(self.tracked.workspace.owner, self.class));
+            self.run().await;
+        });
+    }
+
+    async fn run(mut self) {
+        let (tracking, workspace) = (self.tracked.tracking.clone(), self.tracked.workspace.clone());
+        let mut backoff = Backoff::up_to(Duration::from_millis(500));
+        let mut link_failures = 0;
+        loop {
+            let attempt = match workspace.link().await {
+                Ok(link) => self.attempt(&link).await,
+                Err(failure) => {
+                    tracking.in_touch.store(false, Ordering::Relaxed);
+                    link_failures += 1;
+                    if link_failures >= LINK_ATTEMPTS { self.fail_unstarted(failure).await } else { Err(Again) }
+                }
+            };
+            if attempt.is_ok() {
+                return;
+            }
+            backoff.pause().await;
+        }
+    }
+
+    async fn attempt(&mut self, link: &Link) -> Result<(), Again> {
+        let (mut progress, startable) = self.claim(&link.info).await?;
+        let mut if_unknown = match (progress.phase(), startable) {
+            (JobPhase::Running, Some(spec)) => self.start(link, spec).await?,
+            (_, Some(_)) => {
+                Some(Failure::new(Code::Cancelled, "Cancelled before it started.").outcome(Ending::Cancelled))
+            }
+            (_, None) => None,
+        };
+        let tracking = self.tracked.tracking.clone();
+        let (mut wait, mut has_cancelled) = (FIRST_REPORT_WITHIN, false);
+        loop {
+            tracking.learn(progress.phase());
+            let phase = tracking.phase();
+            if phase > JobPhase::Running && !std::mem::replace(&mut has_cancelled, true) {
+                self.check(link, link.client().cancel(self.request()).await)?;
+            }
+            // Nobody wants the log of a job that has ended without us, but its real end is worth a note.
+            let offsets =
+                if phase == JobPhase::Ended { [u64::MAX; 2] } else { [progress.stdout_offset, progress.stderr_offset] };
+            let read = tokio::select! {
+                read = self.read(link, offsets, wait) => read?,
+                () = tracking.passes(phase) => continue,
+            };
+            let read = read.unwrap_or_else(|| ReadReply {
+                outcome: Some(if_unknown.take().unwrap_or_else(record_lost)),
+                ..ReadReply::default()
+            });
+            let has_ended = read.outcome.is_some();
+            let has_output = [&read.stdout, &read.stderr].into_iter().flatten().any(|piece| !piece.data.is_empty());
+            if has_ended {
+                self.permit = None;
+            }
+            if has_ended || has_output || wait == FIRST_REPORT_WITHIN {
+                progress = self.report(read).await?;
+            }
+            if has_ended && progress.phase() == JobPhase::Ended {
+                return self.check(link, link.client().forget(self.request()).await).map(drop);
+            }
+            wait = READ_WAIT;
+        }
+    }
+
+    /// The job's progress, and its command if it may be started.
+    async fn claim(&mut self, runner: &RunnerInfo) -> Result<(JobProgress, Option<CommandSpec>), Again> {
+        let workspace = &self.tracked.workspace;
+        let seat = Seat {
+            slots: self.permit.as_ref().map(|permit| permit.slots().to_vec()).unwrap_or_default(),
+            pool: self.permit.as_ref().map_or("", Permit::pool).to_owned(),
+            backend: workspace.runtime().map_or("", |runtime| runtime.backend.name()).to_owned(),
+            runner_pid: runner.pid,
+            runner_instance: runner.instance.clone(),
+        };
+        let request = ClaimRequest {
+            hold: Some(workspace.hold.clone()),
+            job_id: self.tracked.id.to_string(),
+            store_id: runner.store_id.clone(),
+            seat: Some(seat),
+            promoted: self.promoted.clone(),
+        };
+        let reply = self.worker.bus.request_within(REQUEST_LIMIT, self.worker.jobs().claim(), &request).await;
+        let reply = reply.map_err(|error| self.again_after(&error))?;
+        let progress = reply.progress.ok_or(Again)?;
+        self.promoted = None;
+        self.tracked.tracking.claimed.cancel();
+        self.tracked.tracking.in_touch.store(!runner.instance.is_empty(), Ordering::Relaxed);
+        Ok((progress, reply.spec))
+    }
+
+    /// The job's outcome if it was refused.
+    async fn start(&self, link: &Link, spec: CommandSpec) -> Result<Option<Outcome>, Again> {
+        if let Err(refusal) = self.worker.policy.allow_command(&self.tracked.workspace, &spec) {
+            return Ok(Some(refusal.outcome(Ending::NotStarted)));
+        }
+        let JobRequest { epoch, job_id } = self.request();
+        self.check(link, link.client().start(StartRequest { epoch, job_id, spec: Some(spec) }).await).map(|_| None)
+    }
+
+    /// `None` if the runner has no record of the job.
+    async fn read(
+        &self,
+        link: &Link,
+        [stdout_offset, stderr_offset]: [u64; 2],
+        wait: Duration,
+    ) -> Result<Option<ReadReply>, Again> {
+        let JobRequest { epoch, job_id } = self.request();
+        match link
+            .client()
+            .read(ReadRequest { epoch, job_id, stdout_offset, stderr_offset, wait_ms: millis(wait) })
+            .await
+        {
+            Err(status) if status.code() == tonic::Code::NotFound => Ok(None),
+            answer => self.check(link, answer).map(Some),
+        }
+    }
+
+    async fn report(&self, ReadReply { pid, stdout, stderr, outcome }: ReadReply) -> Result<JobProgress, Again> {
+        let hold = Some(self.tracked.workspace.hold.clone());
+        let [stdout, stderr] = [stdout, stderr].map(|piece| piece.filter(|piece| !piece.data.is_empty()));
+        let request = ReportRequest { hold, job_id: self.tracked.id.to_string(), pid, stdout, stderr, outcome };
+        let reply = self.worker.bus.request_within(REQUEST_LIMIT, self.worker.jobs().report(), &request).await;
+        reply.map_err(|error| self.again_after(&error))
+    }
+
+    /// Ends a job that never started with the reason why its workspace cannot. One that may have started is left
+    /// to a later attempt, or to its lease.
+    async fn fail_unstarted(&mut self, failure: Failure) -> Result<(), Again> {
+        if self.tracked.tracking.phase() != JobPhase::Queued {
+            // The next sync brings it back if it is still unfinished.
+            return Ok(());
+        }
+        // No runner has this store id, so a job that is first claimed under it never starts.
+        match self.claim(&RunnerInfo { store_id: "none".to_owned(), ..RunnerInfo::default() }).await? {
+            (_, Some(_)) => self
+                .report(ReadReply { outcome: Some(failure.outcome(Ending::NotStarted)), ..ReadReply::default() })
+                .await
+                .map(drop),
+            (_, None) => Ok(()),
+        }
+    }
+
+    fn request(&self) -> JobRequest {
+        JobRequest { epoch: self.tracked.workspace.hold.epoch, job_id: self.tracked.id.to_string() }
+    }
+
+    fn check<T>(&self, link: &Link, answer: Result<tonic::Response<T>, tonic::Status>) -> Result<T, Again> {
+        answer.map(tonic::Response::into_inner).map_err(|status| {
+            self.tracked.workspace.setback(link, &status);
+            Again
+        })
+    }
+
+    fn again_after(&self, error: &BusError) -> Again {
+        if matches!(error, BusError::Refused(fault) if fault.code == Code::NotHeld.name()) {
+            self.tracked.workspace.give_up();
+            self.worker.sync_wanted.notify_one();
+        }
+        Again
+    }
+}
+
+fn record_lost() -> Outcome {
+    let message = "The workspace's runner has no record of the job, as after a restart of its machine, so the outcome is \
+                   unknown. Check what it did before you run it again.";
+    Failure::new(Code::Interrupted, message).outcome(Ending::Interrupted)
+}

@@ -1,0 +1,122 @@
+//! A command whose caller waits for it. If it is still queued or running when the call must be answered, or its
+//! output had to be cut, it becomes a job.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use toolyard_catalog::{Code, Failure, Reply};
+use toolyard_common::bus::BusError;
+use toolyard_proto::v1::{CommandSpec, CreateJobRequest, JobRequest, OutputShape, RunReply, RunRequest, ToolCall};
+use toolyard_proto::{JobId, millis};
+
+use crate::Worker;
+use crate::admission::Lane;
+use crate::calls::{Unanswered, send_once};
+use crate::follow::{self, Tracked};
+use crate::render::{self, Promotion};
+use crate::workspace::{Link, Workspace};
+
+/// How long the reply waits for the job service to commit the job, and then again for a finished command's log.
+const WAIT_FOR_THE_RECORD: Duration = Duration::from_secs(2);
+
+/// A larger log is left to arrive after the reply.
+const MAX_AWAITED_LOG_BYTES: u64 = 4 << 20;
+
+pub async fn run(
+    worker: &Arc<Worker>,
+    workspace: &Arc<Workspace>,
+    call: &ToolCall,
+    spec: CommandSpec,
+    shape: OutputShape,
+    cancelled: &CancellationToken,
+) -> Result<Reply, Unanswered> {
+    worker.policy.allow_command(workspace, &spec)?;
+    let id = call.job_id().map_err(Failure::from)?;
+    let arrived = Instant::now();
+    let patience = call.patience().unwrap_or(Duration::MAX);
+    let queue_limit = worker.settings.foreground_queue_timeout.unwrap_or(Duration::MAX);
+    let permit = tokio::select! {
+        biased;
+        () = cancelled.cancelled() => return Err(cancelled_call().into()),
+        permit = worker.admission.acquire(workspace.owner, spec.resource_class(), Lane::Interactive) => permit,
+        () = sleep(queue_limit) => {
+            let message = format!("No slot came free in {queue_limit:?}, so the command was not run. devbox_exec_start waits longer.");
+            return Err(Failure::new(Code::QueueTimeout, message).into());
+        }
+        _ = timeout(patience, worker.intake.stopping().cancelled()) => return Ok(leave_queued(worker, workspace, id, spec, arrived).await?),
+    };
+    let queue_wait = arrived.elapsed();
+    let tracked = Tracked::new(workspace, &id).ok_or(Unanswered::Repeat)?;
+
+    let send = |link: Arc<Link>| {
+        let request = RunRequest {
+            epoch: workspace.hold.epoch,
+            job_id: id.to_string(),
+            spec: Some(spec.clone()),
+            shape: Some(shape),
+            // The time in the queue was spent here, with the caller waiting.
+            deadline_unix_ms: call.deadline_unix_ms + millis(queue_wait),
+            patience_ms: call.patience().map(|patience| millis(patience.saturating_sub(arrived.elapsed()))),
+        };
+        run_until_answered(link, request, cancelled)
+    };
+    let mut reply: RunReply = send_once(workspace, send).await?;
+
+    let slot = permit.slots().first().copied();
+    let mut promotion = None;
+    if let Some(job) = reply.job.take() {
+        let permit = reply.outcome.is_none().then(|| permit.into_background());
+        let tracking = follow::running(worker, tracked, job, permit);
+        let is_confirmed = timeout(WAIT_FOR_THE_RECORD, tracking.claimed.cancelled()).await.is_ok();
+        let log_bytes: u64 =
+            [&reply.stdout, &reply.stderr].into_iter().flatten().map(|stream| stream.total_bytes).sum();
+        if is_confirmed && reply.outcome.is_some() && log_bytes <= MAX_AWAITED_LOG_BYTES {
+            let _ = timeout(WAIT_FOR_THE_RECORD, tracking.done.cancelled()).await;
+        }
+        promotion = Some(Promotion { id, is_confirmed });
+    }
+    Ok(render::command(reply, &shape, queue_wait, slot, promotion))
+}
+
+/// A cancel goes beside the request, which stays open: dropping it would turn the command into a job.
+async fn run_until_answered(
+    link: Arc<Link>,
+    request: RunRequest,
+    cancelled: &CancellationToken,
+) -> Result<tonic::Response<RunReply>, tonic::Status> {
+    let cancel = JobRequest { epoch: request.epoch, job_id: request.job_id.clone() };
+    let mut client = link.client();
+    let mut running = std::pin::pin!(client.run(request));
+    if let Some(answer) = cancelled.run_until_cancelled(&mut running).await {
+        return answer;
+    }
+    link.client().cancel(cancel).await?;
+    running.await
+}
+
+async fn leave_queued(
+    worker: &Worker,
+    workspace: &Workspace,
+    id: JobId,
+    spec: CommandSpec,
+    arrived: Instant,
+) -> Result<Reply, Failure> {
+    let request = CreateJobRequest { hold: Some(workspace.hold.clone()), job_id: id.to_string(), spec: Some(spec) };
+    match worker.bus.request_within(WAIT_FOR_THE_RECORD * 2, worker.jobs().create_job(), &request).await {
+        Ok(_) => Ok(render::queued(&id, arrived.elapsed())),
+        Err(BusError::Refused(fault)) if fault.code != Code::Unavailable.name() => Err(fault.into()),
+        Err(error) => {
+            let message = format!(
+                "The command is still waiting for a slot, and storing it as a job was not confirmed ({error}). \
+                 It runs only if devbox_job_status finds {id}."
+            );
+            Err(Failure::new(Code::Unavailable, message).with("job_id", id.as_str()).with("job_confirmed", false))
+        }
+    }
+}
+
+pub fn cancelled_call() -> Failure {
+    Failure::new(Code::Cancelled, "The call was cancelled.")
+}

@@ -1,0 +1,129 @@
+//! A worker. It holds some of its site's workspaces, admits their commands, and carries their jobs' logs to the
+//! job service. It keeps nothing: when it goes, another adopts its workspaces and their running jobs.
+
+mod admission;
+mod backend;
+mod calls;
+mod follow;
+mod foreground;
+mod policy;
+mod render;
+mod site;
+mod status;
+mod sync;
+mod sys;
+mod workspace;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use parking_lot::RwLock;
+use tokio::sync::Notify;
+use toolyard_common::bus::{Bus, Request, Role};
+use toolyard_common::lifecycle::Tasks;
+use toolyard_common::settings::{Secret, Settings};
+use toolyard_proto::subjects::{self, Sites};
+use toolyard_proto::v1::Empty;
+use toolyard_proto::{ExecutorId, SiteId, WorkspaceId};
+
+use crate::admission::{Admission, Capacity};
+use crate::backend::Backends;
+use crate::calls::Calls;
+use crate::policy::Policy;
+use crate::site::Site;
+use crate::workspace::Workspace;
+
+/// How long each step of stopping may take.
+const STOP_STEP: Duration = Duration::from_secs(5);
+
+pub struct Executor(Arc<Worker>);
+
+impl Executor {
+    /// Takes calls at once, but is given none before [`Executor::registered`].
+    pub async fn start(settings: Arc<Settings>, nats_url: &Secret) -> anyhow::Result<Self> {
+        let site = Site::open(&settings)?;
+        let worker = Arc::new(Worker {
+            id: ExecutorId::random(),
+            bus: Bus::connect(nats_url, Role::Site(site.id.clone())).await?,
+            backends: Backends::new(&settings)?,
+            admission: Admission::new(Capacity::of(&settings)),
+            policy: Policy::of(&settings),
+            site,
+            settings,
+            workspaces: RwLock::default(),
+            syncing: tokio::sync::Mutex::default(),
+            sync_wanted: Notify::new(),
+            calls: Calls::default(),
+            intake: Tasks::default(),
+            background: Tasks::default(),
+        });
+        let (bus, intake, subjects) = (&worker.bus, &worker.intake, subjects::Executor(&worker.site.id, worker.id));
+        let [caller, canceller, waker] = [(); 3].map(|()| worker.clone());
+        bus.serve(intake, subjects.call(), move |request: Request<_>| calls::answer(caller.clone(), request.body))
+            .await?;
+        bus.listen(&worker.background, subjects.cancel(), move |cancel| canceller.cancel_call(cancel.call_id)).await?;
+        bus.listen(intake, subjects.wake(), move |notice| waker.notice(&notice)).await?;
+        bus.serve(intake, subjects.ping(), |_| async { Ok(Empty {}) }).await?;
+        Ok(Self(worker))
+    }
+
+    pub fn site(&self) -> &SiteId {
+        &self.0.site.id
+    }
+
+    /// Waits until the job service knows this executor, and keeps in touch from then on.
+    pub async fn registered(&self) -> anyhow::Result<()> {
+        sync::register(&self.0).await?;
+        self.0.background.spawn_until_stopping(sync::keep_in_touch(self.0.clone()));
+        Ok(())
+    }
+
+    /// Answers the calls in hand and gives up the workspaces. Commands that still run go on as jobs.
+    pub async fn stop(self) {
+        let worker = &self.0;
+        worker.intake.stopping().cancel();
+        let workspaces = worker.held();
+        let release = tokio::time::timeout(STOP_STEP, join_all(workspaces.iter().map(|workspace| workspace.release())));
+        let _ = tokio::join!(release, worker.intake.drain(STOP_STEP * 2));
+        worker.background.drain(STOP_STEP).await;
+        let _ =
+            tokio::time::timeout(STOP_STEP, join_all(workspaces.iter().map(|workspace| workspace.retire_if_idle())))
+                .await;
+        sync::leave(worker).await;
+    }
+}
+
+struct Worker {
+    id: ExecutorId,
+    site: Site,
+    settings: Arc<Settings>,
+    bus: Bus,
+    backends: Backends,
+    admission: Admission,
+    policy: Policy,
+    workspaces: RwLock<HashMap<WorkspaceId, Arc<Workspace>>>,
+    /// Syncs take turns, so that an older answer never replaces a newer one.
+    syncing: tokio::sync::Mutex<()>,
+    sync_wanted: Notify,
+    calls: Calls,
+    /// Calls, which stop first.
+    intake: Tasks,
+    /// Job followers and workspace watchers.
+    background: Tasks,
+}
+
+impl Worker {
+    fn jobs(&self) -> Sites<'_> {
+        Sites::One(&self.site.id)
+    }
+
+    fn held(&self) -> Vec<Arc<Workspace>> {
+        self.workspaces.read().values().cloned().collect()
+    }
+
+    fn workspace(&self, id: &str) -> Option<Arc<Workspace>> {
+        self.workspaces.read().get(&id.parse().ok()?).filter(|workspace| !workspace.lost.is_cancelled()).cloned()
+    }
+}

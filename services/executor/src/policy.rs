@@ -1,0 +1,64 @@
+//! What this worker's settings let run. An allowlist is a guard against slips, not a boundary: it has `bash` on it.
+
+use toolyard_catalog::command::program_name;
+use toolyard_catalog::{Code, Failure};
+use toolyard_common::settings::{Backend, Settings};
+use toolyard_proto::v1::CommandSpec;
+
+use crate::workspace::Workspace;
+
+const DEFAULT_ALLOWLIST: &[&str] =
+    &["bash", "sh", "git", "gh", "node", "npm", "npx", "python", "python3", "pip", "pip3", "rg", "curl"];
+
+pub struct Policy {
+    host_exec: bool,
+    pub host_allowlist: Vec<String>,
+    pub workspace_allowlist: Vec<String>,
+}
+
+impl Policy {
+    pub fn of(settings: &Settings) -> Self {
+        let host_allowlist = if settings.host_allowlist_replace && !settings.host_allowlist.is_empty() {
+            names(settings.host_allowlist.iter().map(String::as_str))
+        } else {
+            let added = settings.host_allowlist.iter().chain(&settings.host_allowlist_extra).map(String::as_str);
+            names(DEFAULT_ALLOWLIST.iter().copied().chain(added))
+        };
+        let workspace_allowlist = match settings.devbox_allowlist.as_slice() {
+            [] => host_allowlist.clone(),
+            own => names(own.iter().map(String::as_str)),
+        };
+        Self { host_exec: settings.host_exec, host_allowlist, workspace_allowlist }
+    }
+
+    /// Writing a file on the host is as good as running a command there, so one switch covers both.
+    pub fn allow_change(&self, workspace: &Workspace) -> Result<(), Failure> {
+        if !self.host_exec && workspace.runtime()?.profile.backend == Backend::Host {
+            let message = "This worker runs no commands and writes no files on its host (ENABLE_HOST_EXEC=false).";
+            return Err(Failure::new(Code::HostExecDisabled, message));
+        }
+        Ok(())
+    }
+
+    pub fn allow_command(&self, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
+        self.allow_change(workspace)?;
+        let (allowed, shell_tool) = if workspace.facts.host_seat {
+            (&self.host_allowlist, "host_exec")
+        } else {
+            (&self.workspace_allowlist, "devbox_exec")
+        };
+        if spec.program.is_empty() || allowed.contains(&spec.program) {
+            return Ok(());
+        }
+        let message =
+            format!("{} is not on the allowlist ({}). Run it with {shell_tool}.", spec.program, allowed.join(", "));
+        Err(Failure::new(Code::ProgramNotAllowed, message))
+    }
+}
+
+fn names<'a>(programs: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let mut names: Vec<_> = programs.map(program_name).collect();
+    names.sort();
+    names.dedup();
+    names
+}

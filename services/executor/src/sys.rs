@@ -1,0 +1,84 @@
+//! Operating-system calls. This is the Linux implementation.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, User, geteuid};
+use tokio::net::UnixStream;
+use tokio::process::Command;
+
+pub const PLATFORM: &str = "linux";
+pub const PLATFORM_DISPLAY_NAME: &str = "Linux";
+
+/// What commands inherit from the worker. No token, proxy or agent socket is among them.
+pub const INHERITED_VARIABLES: &[&str] = &[
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "LANG",
+    "LC_ALL",
+    "LC_CTYPE",
+    "TZ",
+    "TMPDIR",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+];
+
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub fn host_name() -> String {
+    nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default()
+}
+
+/// The worker's user name and home.
+pub fn user() -> (String, Option<PathBuf>) {
+    let known = User::from_uid(geteuid()).ok().flatten();
+    known.map_or_else(|| (geteuid().to_string(), None), |user| (user.name, Some(user.dir)))
+}
+
+/// The running program, by a path that still works after its file has been replaced, and a name for that build.
+pub fn this_program() -> io::Result<(PathBuf, String)> {
+    let stamp = |path: &Path| fs::metadata(path).map(|file| format!("{}-{}-{}", file.ino(), file.len(), file.mtime()));
+    let running = Path::new("/proc/self/exe");
+    let build = stamp(running)?;
+    let named = std::env::current_exe().ok().filter(|path| stamp(path).is_ok_and(|stamp| stamp == build));
+    Ok((named.unwrap_or_else(|| format!("/proc/{}/exe", std::process::id()).into()), build))
+}
+
+/// A command that starts a program outside this systemd unit, whose end would otherwise be the program's too.
+/// `None` if this is not a unit's process.
+pub fn outside_this_unit(program: &Path) -> Option<Command> {
+    std::env::var_os("INVOCATION_ID")?;
+    let mut command = Command::new(which::which("systemd-run").ok()?);
+    let needed = ["XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"];
+    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| needed.iter().any(|needed| name == needed)));
+    command.args((!geteuid().is_root()).then_some("--user"));
+    command
+        .args(["--scope", "--quiet", "--collect", "--no-ask-password", "--description=Toolyard runner", "--"])
+        .arg(program);
+    Some(command)
+}
+
+/// Goes through the folder's descriptor, because a socket's path may be only about 100 bytes long.
+pub async fn connect(folder: &Path, socket: &str) -> io::Result<UnixStream> {
+    let folder = File::open(folder)?;
+    UnixStream::connect(format!("/proc/self/fd/{}/{socket}", folder.as_raw_fd())).await
+}
+
+pub fn kill_process(pid: u32) {
+    let _ = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGKILL);
+}
+
+/// The bytes free to this user, and in all, on the disk of `path`.
+pub fn disk_space(path: &Path) -> io::Result<(u64, u64)> {
+    let disk = nix::sys::statvfs::statvfs(path)?;
+    Ok((disk.blocks_available() * disk.fragment_size(), disk.blocks() * disk.fragment_size()))
+}

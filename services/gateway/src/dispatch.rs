@@ -1,0 +1,227 @@
+//! One tool call, from checked arguments to its reply. A call is sent again only after a definite refusal: when
+//! an answer is lost, the caller is told so.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use toolyard_catalog::{Checked, Code, Definition, Failure, JsonObject, Reply, Route, Tool, ToolId, command};
+use toolyard_common::bus::BusError;
+use toolyard_common::lifecycle::Backoff;
+use toolyard_proto::subjects::{self, Subject};
+use toolyard_proto::v1::place_request::Target;
+use toolyard_proto::v1::{CancelCall, PlaceRequest, Principal, ToolCall};
+use toolyard_proto::{CallId, DEFAULT_WORKSPACE, millis, unix_ms};
+
+use crate::{Service, local_tools};
+
+/// A call that takes longer than this to arrive is not started. It leaves room for clocks that differ a little.
+const DELIVERY_LIMIT: Duration = Duration::from_secs(30);
+
+/// How long a refused call is tried again, which covers a hand-over or a reconnection.
+const RETRY_FOR: Duration = Duration::from_secs(2);
+
+/// How long past its patience an answer is awaited: a command that becomes a job has to be committed first.
+const OVERTIME: Duration = Duration::from_secs(8);
+
+pub struct Call<'a> {
+    pub caller: &'a Principal,
+    pub definition: &'a Definition,
+    pub arguments: JsonObject,
+    pub traceparent: String,
+    pub cancelled: &'a CancellationToken,
+}
+
+impl Service {
+    pub async fn call(&self, call: Call<'_>) -> Reply {
+        let _counted = Counted::new(&self.calls_in_progress);
+        let (tool, began) = (call.definition.tool, Instant::now());
+        let reply = self.check_and_route(call).await.unwrap_or_else(Reply::from);
+        let code = reply.data.get("code").and_then(Value::as_str);
+        tracing::debug!(tool = tool.name, ok = reply.ok, code, ms = millis(began.elapsed()), "call");
+        reply
+    }
+
+    async fn check_and_route(&self, call: Call<'_>) -> Result<Reply, Failure> {
+        let Call { caller, definition, arguments, traceparent, cancelled } = call;
+        let tool = definition.tool;
+        if !tool.scope.is_in(&caller.scopes) {
+            let message = format!("{} needs the scope {}. Sign in again with it.", definition.name, tool.scope.name());
+            return Err(Failure::new(Code::ScopeRequired, message)
+                .with("requiredScope", tool.scope.name())
+                .with("clientId", Value::Null));
+        }
+        let Checked { arguments, ignored } = definition.check(arguments)?;
+        let text =
+            |name: &str, default: &str| arguments.get(name).and_then(Value::as_str).unwrap_or(default).to_owned();
+        let sent_unix_ms = unix_ms();
+        let message = ToolCall {
+            id: CallId::random().to_string(),
+            principal: Some(caller.clone()),
+            tool: tool.name.to_owned(),
+            arguments: serde_json::to_vec(&arguments).unwrap_or_default().into(),
+            sent_unix_ms,
+            deadline_unix_ms: sent_unix_ms + millis(DELIVERY_LIMIT),
+            patience_ms: self.patience().map(millis),
+            traceparent,
+            hold: None,
+        };
+        let workspace = || Target::Workspace(text("workspace", DEFAULT_WORKSPACE));
+        let answer = match tool.route {
+            Route::Gateway => until_cancelled(cancelled, local_tools::call(self, tool.id, &message)).await,
+            Route::Jobs => until_cancelled(cancelled, self.to_jobs(tool, &message)).await,
+            Route::Workspace if tool.id == ToolId::Status => {
+                local_tools::status(self, caller, self.to_executor(tool, workspace(), message, cancelled)).await
+            }
+            Route::Workspace => self.to_executor(tool, workspace(), message, cancelled).await,
+            Route::Host => self.to_executor(tool, Target::HostSite(text("site", "")), message, cancelled).await,
+        };
+        let mut reply = answer.unwrap_or_else(Reply::from);
+        if !ignored.is_empty() {
+            reply.note(&format!("Ignored, as not arguments of this tool: {}.", ignored.join(", ")));
+            reply.data.insert("ignored_arguments".to_owned(), ignored.into());
+        }
+        Ok(reply)
+    }
+
+    async fn to_jobs(&self, tool: &Tool, call: &ToolCall) -> Result<Reply, Failure> {
+        match self.ask_jobs(subjects::jobs_call, call).await {
+            Ok(result) => Ok(result.into()),
+            Err(BusError::Lost) if matches!(tool.id, ToolId::ExecStart | ToolId::RunProgramStart) => {
+                Err(lost_command(call))
+            }
+            Err(error) => Err(jobs_failure(error, tool.is_read_only())),
+        }
+    }
+
+    pub async fn ask_jobs<Request: prost::Message, Answer: prost::Message + Default>(
+        &self,
+        subject: fn() -> Subject<Request, Answer>,
+        request: &Request,
+    ) -> Result<Answer, BusError> {
+        let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_millis(200)));
+        loop {
+            match self.bus.request_within(self.answer_limit(), subject(), request).await {
+                Err(BusError::NoResponders) if began.elapsed() < RETRY_FOR / 2 => backoff.pause().await,
+                answer => return answer,
+            }
+        }
+    }
+
+    async fn to_executor(
+        &self,
+        tool: &Tool,
+        target: Target,
+        mut call: ToolCall,
+        cancelled: &CancellationToken,
+    ) -> Result<Reply, Failure> {
+        let wanted = PlaceRequest { owner: call.owner()?.to_string(), target: Some(target) };
+        let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_millis(200)));
+        loop {
+            let found = until_cancelled(cancelled, self.locate(&wanted)).await?;
+            let executor = subjects::Executor(&found.site, found.executor);
+            call.hold = found.workspace.hold.clone();
+            call.patience_ms = self.patience().map(|patience| millis(patience.saturating_sub(began.elapsed())));
+            let request = self.bus.request_within(self.answer_limit(), executor.call(), &call);
+            let Some(answer) = cancelled.run_until_cancelled(request).await else {
+                self.bus.publish(executor.cancel(), &CancelCall { call_id: call.id }).await;
+                return Err(cancelled_call());
+            };
+            let error = match answer {
+                Ok(result) => {
+                    let mut reply = Reply::from(result);
+                    let label = if found.workspace.host_seat { "site" } else { "workspace" };
+                    reply.data.insert(label.to_owned(), found.workspace.name.clone().into());
+                    return Ok(reply);
+                }
+                Err(error) => error,
+            };
+            if !matches!(error, BusError::Disconnected) {
+                self.placements.forget(&wanted);
+            }
+            let is_refusal = match &error {
+                BusError::Refused(fault) => fault.code == Code::NotHeld.name(),
+                other => matches!(other, BusError::NoResponders),
+            };
+            if !is_refusal || began.elapsed() >= RETRY_FOR {
+                return Err(executor_failure(error, tool, &call));
+            }
+            backoff.pause().await;
+        }
+    }
+
+    fn answer_limit(&self) -> Duration {
+        self.patience().map_or(Duration::MAX, |patience| patience + OVERTIME)
+    }
+}
+
+async fn until_cancelled<T>(
+    cancelled: &CancellationToken,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    cancelled.run_until_cancelled(work).await.unwrap_or_else(|| Err(cancelled_call()))
+}
+
+fn cancelled_call() -> Failure {
+    Failure::new(Code::Cancelled, "The call was cancelled.")
+}
+
+pub fn jobs_failure(error: BusError, is_harmless: bool) -> Failure {
+    match error {
+        BusError::NoResponders => Failure::new(
+            Code::Unavailable,
+            "No job service is running, so nothing was done. Start `toolyard jobs`, then try again.",
+        ),
+        error => bus_failure(error, "job service", is_harmless),
+    }
+}
+
+fn executor_failure(error: BusError, tool: &Tool, call: &ToolCall) -> Failure {
+    match error {
+        BusError::NoResponders => {
+            Failure::new(Code::NoWorker, "The workspace's worker has gone, so nothing was done. Try again.")
+        }
+        BusError::Lost if matches!(command::foreground(tool.id, call), Ok(Some(_))) => lost_command(call),
+        error => bus_failure(error, "worker", tool.is_read_only()),
+    }
+}
+
+fn bus_failure(error: BusError, service: &str, is_harmless: bool) -> Failure {
+    match error {
+        BusError::Refused(fault) => fault.into(),
+        BusError::Disconnected => {
+            Failure::new(Code::Unavailable, "NATS cannot be reached, so nothing was done. Try again shortly.")
+        }
+        _ if is_harmless => Failure::new(Code::Unavailable, format!("The {service} did not answer. Try again.")),
+        _ => {
+            let advice = "The call may have taken effect: check before you repeat it.";
+            Failure::new(Code::OutcomeUnknown, format!("The {service} did not answer. {advice}"))
+        }
+    }
+}
+
+fn lost_command(call: &ToolCall) -> Failure {
+    let id = call.job_id().map(|id| id.to_string()).unwrap_or_default();
+    let message = format!(
+        "The answer was lost, and the command may have run. If it is still running it will show as the job {id}. \
+         Check before you run it again."
+    );
+    Failure::new(Code::OutcomeUnknown, message).with("job_id", id).with("job_confirmed", false)
+}
+
+struct Counted<'a>(&'a AtomicUsize);
+
+impl<'a> Counted<'a> {
+    fn new(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Ordering::Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,168 @@
+//! The tools that the gateway answers, or puts together, itself.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use toolyard_catalog::args::{Capabilities, Wait};
+use toolyard_catalog::{Code, Failure, JsonObject, Reply, ToolId, arguments_of, object};
+use toolyard_common::VERSION;
+use toolyard_proto::v1::{Overview, OverviewRequest, Principal, ResourceClass, SiteFacts, ToolCall, Worker};
+use toolyard_proto::{millis, subjects};
+
+use crate::Service;
+use crate::dispatch::jobs_failure;
+
+/// The version of Devbox's tool contract that this server keeps.
+const CONTRACT_VERSION: u32 = 4;
+
+pub async fn call(service: &Service, tool: ToolId, call: &ToolCall) -> Result<Reply, Failure> {
+    match tool {
+        ToolId::Wait => wait(service, call).await,
+        ToolId::Capabilities => capabilities(service, arguments_of(call)?).await,
+        _ => Err(Failure::unsupported_tool(&call.tool)),
+    }
+}
+
+async fn wait(service: &Service, call: &ToolCall) -> Result<Reply, Failure> {
+    let args: Wait = arguments_of(call)?;
+    let (wanted, began) = (Duration::try_from_secs_f64(args.seconds).unwrap_or_default(), Instant::now());
+    service.tasks.stopping().run_until_cancelled(tokio::time::sleep(call.may_wait(wanted))).await;
+    let waited = began.elapsed();
+    let data = object! { "waited_ms": millis(waited), "reason": args.reason, "timedOut": waited < wanted };
+    let mut reply = Reply::new(format!("Waited {waited:.2?}."), data);
+    if waited < wanted {
+        reply.note(&format!("A call cannot be held longer; call again for the other {:.2?}.", wanted - waited));
+    }
+    Ok(reply)
+}
+
+async fn capabilities(service: &Service, args: Capabilities) -> Result<Reply, Failure> {
+    let (catalog, settings) = (&service.catalog, &service.settings);
+    if let Some(name) = args.tool_name {
+        let definition = catalog.get(&name).ok_or_else(|| Failure::invalid(catalog.unknown_tool(&name)))?;
+        return Ok(Reply::new(format!("The definition of {name}."), definition.to_json()));
+    }
+    let mut names: Vec<_> = catalog.definitions().iter().map(|definition| definition.name).collect();
+    names.sort_unstable();
+    let workers = service.overview("").await.unwrap_or_default().workers;
+    let facts = || workers.iter().filter_map(|worker| worker.facts.as_ref());
+    let total = |of: fn(&SiteFacts) -> u32| facts().map(of).reduce(u32::saturating_add);
+    let mut profiles: Vec<_> = facts().flat_map(|facts| &facts.profiles).collect();
+    profiles.sort();
+    profiles.dedup();
+    let mut data = object! {
+        "contract_version": CONTRACT_VERSION,
+        "implementation": "toolyard",
+        "schema_sha256": catalog.sha256(),
+        "tools": names,
+        "resource_classes": std::iter::once("auto").chain(ResourceClass::ALL.map(ResourceClass::name)).collect::<Vec<_>>(),
+        "limits": {
+            "execution": total(|facts| facts.slots),
+            "reserved_interactive": total(|facts| facts.reserved_interactive),
+            "heavy_capacity": total(|facts| facts.heavy_slots),
+            "watch_capacity": total(|facts| facts.watch_slots),
+            "active_runners": settings.max_active_jobs,
+            "detach_seconds": settings.detach.as_secs(),
+            "output_chars": settings.output_ceiling(),
+            "transfer_chars": settings.max_transfer_chars,
+            "body_bytes": settings.body_limit,
+        },
+        "build": { "version": VERSION },
+        "state_backend": "postgres",
+        "execution_profiles": profiles,
+    };
+    add_nulls(
+        &mut data,
+        &[
+            "web_research",
+            "computer_use",
+            "tool_manifest",
+            "platform_availability",
+            "backend_runs",
+            "artifact_uploads",
+            "wsl",
+        ],
+    );
+    Ok(Reply::new(format!("Toolyard {VERSION} has {} tools.", names.len()), data))
+}
+
+/// `devbox_status` says what it can even when the worker or the job service does not answer.
+pub async fn status(
+    service: &Service,
+    caller: &Principal,
+    from_worker: impl Future<Output = Result<Reply, Failure>>,
+) -> Result<Reply, Failure> {
+    let (from_worker, overview) = tokio::join!(from_worker, service.overview(&caller.id));
+    let mut degraded = Vec::new();
+    let mut reply = match from_worker {
+        Ok(reply) => reply,
+        Err(failure) if failure.is(Code::WorkspaceNotFound) => return Err(failure),
+        Err(failure) => {
+            degraded.push("worker");
+            Reply::new(failure.message, object! { "exists": null, "running": false, "status": "unavailable" })
+        }
+    };
+    match overview {
+        Ok(overview) => reply.data.extend(object! {
+            "workers": overview.workers.iter().map(describe_worker).collect::<Vec<_>>(),
+            "jobQuota": { "queued": overview.queued_jobs, "running": overview.running_jobs, "limit": service.settings.max_active_jobs },
+        }),
+        Err(failure) => {
+            degraded.push("job-store");
+            reply.note(&failure.message);
+        }
+    }
+    let in_progress = service.calls_in_progress.load(Ordering::Relaxed);
+    reply.data.extend(object! {
+        "degradedSubsystems": degraded,
+        "activeRequestsIncludingCurrent": in_progress,
+        "activeRequests": in_progress.saturating_sub(1),
+    });
+    add_nulls(
+        &mut reply.data,
+        &[
+            "hostShellFallback",
+            "guardian",
+            "startup",
+            "jobMaintenance",
+            "jobQuota",
+            "capabilities",
+            "performance",
+            "backgroundTasks",
+            "operationalWarnings",
+            "usageTelemetry",
+            "versions",
+            "versionsCached",
+        ],
+    );
+    Ok(reply)
+}
+
+fn describe_worker(worker: &Worker) -> Value {
+    let facts = worker.facts.clone().unwrap_or_default();
+    json!({
+        "site": worker.site,
+        "executor": worker.executor,
+        "version": facts.version,
+        "profiles": facts.profiles,
+        "slots": facts.slots,
+        "slotsTaken": facts.slots_taken,
+        "heartbeatAgeMs": worker.heartbeat_age_ms,
+    })
+}
+
+/// Devbox's fields that have no value here.
+fn add_nulls(data: &mut JsonObject, fields: &[&str]) {
+    for field in fields {
+        data.entry(*field).or_insert(Value::Null);
+    }
+}
+
+impl Service {
+    pub async fn overview(&self, owner: &str) -> Result<Overview, Failure> {
+        let request = OverviewRequest { owner: owner.to_owned() };
+        let answer = self.bus.request_within(Duration::from_secs(3), subjects::overview(), &request).await;
+        answer.map_err(|error| jobs_failure(error, true))
+    }
+}

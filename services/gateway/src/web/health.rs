@@ -1,0 +1,73 @@
+//! `GET /` and `GET /readyz`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::extract::State;
+use http::StatusCode;
+use serde_json::Value;
+use tokio::sync::Mutex;
+use toolyard_catalog::{JsonObject, object};
+use toolyard_common::VERSION;
+
+use super::App;
+use crate::Service;
+
+/// These routes need no token, so they must not be a way to load the database.
+const FRESH_FOR: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub struct Readiness(Mutex<Option<(Instant, Option<usize>)>>);
+
+impl Readiness {
+    /// How many workers are online. `None` if NATS, the job service or Postgres does not answer.
+    async fn workers(&self, service: &Service) -> Option<usize> {
+        let mut known = self.0.lock().await;
+        if known.is_none_or(|(when, _)| when.elapsed() > FRESH_FOR) {
+            let workers = service.overview("").await.ok().map(|overview| overview.workers.len());
+            *known = Some((Instant::now(), workers));
+        }
+        known.and_then(|(_, workers)| workers)
+    }
+}
+
+/// A gateway with no worker is still ready, so that clients reach the error that says so.
+pub async fn ready(State(app): State<Arc<App>>) -> (StatusCode, Json<JsonObject>) {
+    let workers = app.readiness.workers(&app.service).await;
+    let ok = workers.is_some() && !app.service.tasks.stopping().is_cancelled();
+    let checks =
+        object! { "ok": ok, "bus": app.service.bus.is_connected(), "store": workers.is_some(), "workers": workers };
+    (if ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(checks))
+}
+
+pub async fn describe(app: &App, is_trusted: bool) -> Json<JsonObject> {
+    let settings = &app.service.settings;
+    let plain = |url: &url::Url| url.as_str().trim_end_matches('/').to_owned();
+    let (local, public) = (plain(&app.service.local_url), settings.public_base_url.as_ref().map(plain));
+    let base = public.as_ref().unwrap_or(&local);
+    let mut description = object! {
+        "name": "Toolyard",
+        "version": VERSION,
+        "build": { "version": VERSION },
+        "auth_mode": settings.auth_mode.name(),
+        "runtime_mode": settings.runtime_mode.name(),
+        "platform": std::env::consts::OS,
+        "public_base_url": public,
+        "local_base_url": local,
+        "mcp_url": format!("{base}/mcp"),
+        "root_mcp_url": format!("{base}/"),
+        "oauth": null,
+        "notes": ["POST MCP messages to mcp_url. mcp_url/core lists only the core tools."],
+        "gateway_bridge": { "enabled": false, "origins": [], "private_network_access": false },
+    };
+    if is_trusted {
+        description.extend(object! {
+            "activity": { "active_calls": app.service.calls_in_progress.load(Ordering::Relaxed) },
+            "runtime": { "workers": app.readiness.workers(&app.service).await },
+            "devbox": Value::Null,
+        });
+    }
+    Json(description)
+}

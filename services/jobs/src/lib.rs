@@ -1,0 +1,94 @@
+//! The job service: jobs, their leases and logs, sites, and which executor holds each workspace.
+//! Postgres is the only record, so any number of replicas can run.
+
+mod error;
+mod placement;
+mod sites;
+mod store;
+mod sweep;
+mod tools;
+mod waiters;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::PgPool;
+use toolyard_common::bus::{Bus, Request};
+use toolyard_common::lifecycle::Tasks;
+use toolyard_common::settings::Settings;
+use toolyard_proto::subjects::{self, Sites, Subject};
+use toolyard_proto::v1::{Empty, Fault};
+
+use crate::error::{Result, answer_in_time};
+use crate::store::Store;
+use crate::waiters::Waiters;
+
+pub struct Jobs(Arc<Service>);
+
+impl Jobs {
+    /// `pool` must be migrated.
+    pub async fn start(settings: Arc<Settings>, bus: Bus, pool: PgPool) -> anyhow::Result<Self> {
+        let store = Store::new(pool, settings.lease);
+        let service = Arc::new(Service { settings, bus, store, waiters: Waiters::default(), tasks: Tasks::default() });
+        let listener = service.clone();
+        service
+            .bus
+            .listen(&service.tasks, subjects::job_changed(), move |change| listener.waiters.wake(&change))
+            .await?;
+
+        let tools = service.clone();
+        let call = move |request: Request<_>| {
+            let service = tools.clone();
+            async move { Ok(tools::call(&service, &request.body).await.into()) }
+        };
+        service.bus.serve(&service.tasks, subjects::jobs_call(), call).await?;
+        service.answer(subjects::jobs_echo(), |_, _| async { Ok(Empty {}) }).await?;
+        service.answer(subjects::place(), placement::place).await?;
+        service.answer(subjects::overview(), sites::overview).await?;
+        service.answer(Sites::All.sync(), sites::sync).await?;
+        service.answer(Sites::All.create_job(), sites::create_job).await?;
+        service.answer(Sites::All.claim(), sites::claim).await?;
+        service.answer(Sites::All.report(), sites::report).await?;
+        service.tasks.spawn_until_stopping(sweep::run(service.clone()));
+        Ok(Self(service))
+    }
+
+    /// Makes waiting callers return now. Calls are still answered.
+    pub fn end_waits(&self) {
+        self.0.waiters.end_all();
+    }
+
+    pub async fn stop(self) {
+        self.end_waits();
+        self.0.tasks.drain(Duration::from_secs(10)).await;
+        self.0.bus.flush().await;
+    }
+}
+
+struct Service {
+    settings: Arc<Settings>,
+    bus: Bus,
+    store: Store,
+    waiters: Waiters,
+    tasks: Tasks,
+}
+
+impl Service {
+    async fn answer<Req, Reply, Answer>(
+        self: &Arc<Self>,
+        subject: Subject<Req, Reply>,
+        handler: impl Fn(Arc<Self>, Request<Req>) -> Answer + Send + Sync + 'static,
+    ) -> anyhow::Result<()>
+    where
+        Req: prost::Message + Default + 'static,
+        Reply: prost::Message + 'static,
+        Answer: Future<Output = Result<Reply>> + Send,
+    {
+        let service = self.clone();
+        let handle = move |request| {
+            let answer = answer_in_time(Duration::ZERO, handler(service.clone(), request));
+            async move { answer.await.map_err(Fault::from) }
+        };
+        self.bus.serve(&self.tasks, subject, handle).await
+    }
+}

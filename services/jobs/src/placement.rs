@@ -1,0 +1,145 @@
+//! Which site a workspace lives on, and which of that site's executors holds it.
+//!
+//! An executor counts as alive if it answers a ping, so a dead one is replaced at once, not after its heartbeats
+//! have run out. Moving a workspace by mistake is harmless: the higher epoch fences the old holder.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::Instant;
+use toolyard_catalog::{Code, Failure, excerpt, nearest};
+use toolyard_common::bus::{BusError, Request};
+use toolyard_common::lifecycle::Backoff;
+use toolyard_proto::subjects::Executor;
+use toolyard_proto::v1::place_request::Target;
+use toolyard_proto::v1::{Empty, PlaceRequest, Placement};
+use toolyard_proto::{DEFAULT_WORKSPACE, ExecutorId, OwnerId, SiteId};
+
+use crate::Service;
+use crate::error::Result;
+use crate::store::{ExecutorRow, NewWorkspace, WorkspaceRow};
+
+/// Covers an executor that is just restarting or reconnecting.
+const WAIT_FOR_A_WORKER: Duration = Duration::from_millis(1500);
+const PING_LIMIT: Duration = Duration::from_millis(500);
+
+pub async fn place(service: Arc<Service>, request: Request<PlaceRequest>) -> Result<Placement> {
+    let owner = request.body.owner.parse()?;
+    let workspace = match request.body.target {
+        Some(Target::HostSite(site)) => service.place_host_seat(owner, &site).await?,
+        Some(Target::Workspace(name)) => service.place_workspace(owner, &name).await?,
+        None => service.place_workspace(owner, DEFAULT_WORKSPACE).await?,
+    };
+    Ok(Placement {
+        site: workspace.site.to_string(),
+        executor: workspace.executor.to_string(),
+        workspace: Some(workspace.message()),
+    })
+}
+
+impl Service {
+    /// The workspace, held by a living executor. `default` is made on first use.
+    pub async fn place_workspace(&self, owner: OwnerId, name: &str) -> Result<WorkspaceRow> {
+        if let Some(workspace) = self.store.workspace(owner, false, name).await? {
+            return self.with_living_holder(workspace).await;
+        }
+        if name != DEFAULT_WORKSPACE {
+            return Err(self.no_such_workspace(owner, name).await?.into());
+        }
+        let executor = self.await_executor(|_| true).await?.ok_or_else(|| no_worker("No worker is online"))?;
+        let profile = executor.facts.profiles.first().map_or("", String::as_str);
+        Ok(self
+            .store
+            .create_workspace(NewWorkspace { owner, host_seat: false, name, profile, executor: &executor })
+            .await?)
+    }
+
+    /// With no site named: the site of the owner's default workspace, or else the first that allows host tools.
+    async fn place_host_seat(&self, owner: OwnerId, site: &str) -> Result<WorkspaceRow> {
+        let executors = self.store.executors().await?;
+        let allows =
+            |site: &str| executors.iter().any(|executor| executor.site.as_str() == site && executor.facts.host_tools);
+        let home = self.store.workspace(owner, false, DEFAULT_WORKSPACE).await?.map(|workspace| workspace.site);
+        let first = executors.iter().map(|executor| &executor.site).filter(|site| allows(site.as_str())).min();
+        let chosen = match (site, &home) {
+            ("", Some(home)) if allows(home.as_str()) || first.is_none() => Some(home.as_str()),
+            ("", _) => first.map(SiteId::as_str),
+            (named, _) => Some(named),
+        };
+        let Some(executor) =
+            self.await_executor(|executor| chosen.is_none_or(|site| executor.site.as_str() == site)).await?
+        else {
+            let mut known: Vec<_> = executors.iter().map(|executor| executor.site.as_str()).collect();
+            known.sort_unstable();
+            known.dedup();
+            let at = chosen.map(|site| format!(" at the site {:?}", excerpt(site, 80))).unwrap_or_default();
+            let known = if known.is_empty() { String::new() } else { format!(" (known sites: {})", known.join(", ")) };
+            return Err(no_worker(&format!("No worker is online{at}{known}")).into());
+        };
+        let seat =
+            NewWorkspace { owner, host_seat: true, name: executor.site.as_str(), profile: "host", executor: &executor };
+        self.with_living_holder(self.store.create_workspace(seat).await?).await
+    }
+
+    pub async fn no_such_workspace(&self, owner: OwnerId, name: &str) -> Result<Failure> {
+        let names = self.store.workspace_names(owner).await?;
+        let hint = match nearest(name, names.iter().map(String::as_str).chain([DEFAULT_WORKSPACE])).first() {
+            Some(near) => format!("Did you mean {near:?}?"),
+            None => format!("Leave `workspace` out to use {DEFAULT_WORKSPACE:?}."),
+        };
+        Ok(Failure::new(
+            Code::WorkspaceNotFound,
+            format!("You have no workspace named {:?}. {hint}", excerpt(name, 80)),
+        ))
+    }
+
+    async fn with_living_holder(&self, workspace: WorkspaceRow) -> Result<WorkspaceRow> {
+        if self.is_alive(&workspace.site, workspace.executor).await? {
+            return Ok(workspace);
+        }
+        let Some(heir) = self.await_executor(|executor| executor.site == workspace.site).await? else {
+            let cause = format!(
+                "No worker is online at the site {}, which has the workspace {:?}",
+                workspace.site, workspace.name
+            );
+            return Err(no_worker(&cause).into());
+        };
+        self.store.hand_over(&workspace.site, workspace.executor, heir.id).await?;
+        Ok(self.store.workspace(workspace.owner, workspace.host_seat, &workspace.name).await?.unwrap_or(workspace))
+    }
+
+    /// The suitable executor with the most room that answers.
+    async fn await_executor(&self, suits: impl Fn(&ExecutorRow) -> bool) -> Result<Option<ExecutorRow>> {
+        let deadline = Instant::now() + WAIT_FOR_A_WORKER;
+        let mut backoff = Backoff::up_to(Duration::from_millis(200));
+        loop {
+            let suitable: Vec<_> = self.store.executors().await?.into_iter().filter(&suits).collect();
+            let answers = join_all(suitable.iter().map(|executor| self.ping(&executor.site, executor.id))).await;
+            let living =
+                suitable.into_iter().zip(answers).filter(|(_, answer)| answer.is_ok()).map(|(executor, _)| executor);
+            let best = living.min_by(|one, other| one.crowding().total_cmp(&other.crowding()));
+            if best.is_some() || Instant::now() >= deadline {
+                return Ok(best);
+            }
+            backoff.pause().await;
+        }
+    }
+
+    /// An executor that is slow to answer keeps its workspaces for as long as its heartbeats are fresh.
+    pub async fn is_alive(&self, site: &SiteId, executor: ExecutorId) -> Result<bool> {
+        Ok(match self.ping(site, executor).await {
+            Ok(_) | Err(BusError::Disconnected) => true,
+            Err(BusError::NoResponders) => false,
+            Err(_) => self.store.was_seen_within(executor, self.settings.executor_stale).await?,
+        })
+    }
+
+    pub async fn ping(&self, site: &SiteId, executor: ExecutorId) -> std::result::Result<Empty, BusError> {
+        self.bus.request_within(PING_LIMIT, Executor(site, executor).ping(), &Empty {}).await
+    }
+}
+
+fn no_worker(cause: &str) -> Failure {
+    Failure::new(Code::NoWorker, format!("{cause}, so nothing was done. Start `toolyard executor`, then try again."))
+}

@@ -1,0 +1,220 @@
+//! Creating, finding and cancelling jobs.
+
+use chrono::{DateTime, Utc};
+use prost::Message;
+use sqlx::postgres::PgArguments;
+use sqlx::query::Query;
+use sqlx::{Postgres, QueryBuilder};
+use toolyard_catalog::{command, excerpt};
+use toolyard_proto::v1::{CommandSpec, HeldJob, JobPhase, Outcome, Seat};
+use toolyard_proto::{ExecutorId, JobId, OwnerId, SiteId, WorkspaceId};
+
+use super::{LogExtent, Store, WorkspaceRow, comparable, decode};
+
+const MAX_TITLE_CHARS: usize = 300;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, sqlx::Type)]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+pub enum Status {
+    Queued,
+    Running,
+    Waiting,
+    CancelRequested,
+    Succeeded,
+    Failed,
+    Cancelled,
+    TimedOut,
+    Interrupted,
+}
+
+impl Status {
+    pub const NAMED: [(&str, Self); 9] = [
+        ("queued", Self::Queued),
+        ("running", Self::Running),
+        ("waiting", Self::Waiting),
+        ("cancel_requested", Self::CancelRequested),
+        ("succeeded", Self::Succeeded),
+        ("failed", Self::Failed),
+        ("cancelled", Self::Cancelled),
+        ("timed_out", Self::TimedOut),
+        ("interrupted", Self::Interrupted),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMED[self as usize].0
+    }
+
+    pub fn phase(self) -> JobPhase {
+        match self {
+            Self::Queued | Self::Waiting => JobPhase::Queued,
+            Self::Running => JobPhase::Running,
+            Self::CancelRequested => JobPhase::CancelRequested,
+            Self::Succeeded | Self::Failed | Self::Cancelled | Self::TimedOut | Self::Interrupted => JobPhase::Ended,
+        }
+    }
+
+    pub fn is_final(self) -> bool {
+        self.phase() == JobPhase::Ended
+    }
+}
+
+#[derive(sqlx::FromRow)]
+pub struct JobRow {
+    pub seq: i64,
+    pub id: JobId,
+    pub kind: String,
+    pub title: String,
+    pub resource_class: String,
+    pub read_only: bool,
+    pub status: Status,
+    pub cancel_requested: bool,
+    seat: Option<Vec<u8>>,
+    pub child_pid: Option<i64>,
+    outcome: Option<Vec<u8>>,
+    late_outcome: Option<Vec<u8>>,
+    #[sqlx(flatten)]
+    pub log: LogExtent,
+    pub created_at: DateTime<Utc>,
+    pub started_at: Option<DateTime<Utc>>,
+    pub completed_at: Option<DateTime<Utc>>,
+    pub heartbeat_age_ms: Option<i64>,
+    pub workspace_id: Option<WorkspaceId>,
+    pub workspace: Option<String>,
+    pub site: Option<SiteId>,
+    pub executor: Option<ExecutorId>,
+}
+
+impl JobRow {
+    pub fn seat(&self) -> Option<Seat> {
+        self.seat.as_deref().map(decode)
+    }
+
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.outcome.as_deref().map(decode)
+    }
+
+    pub fn late_outcome(&self) -> Option<Outcome> {
+        self.late_outcome.as_deref().map(decode)
+    }
+}
+
+macro_rules! select_jobs {
+    ($rest:literal) => {
+        concat!(
+            "SELECT j.seq, j.id, j.kind, j.title, j.resource_class, j.read_only, j.status, j.cancel_requested, j.seat,
+                    j.child_pid, j.outcome, j.late_outcome, j.log_bytes, j.gap_start, j.gap_end,
+                    j.created_at, j.started_at, j.completed_at,
+                    (extract(epoch FROM now() - j.heartbeat_at) * 1000)::bigint AS heartbeat_age_ms,
+                    w.id AS workspace_id, CASE WHEN NOT w.host_seat THEN w.name END AS workspace, w.site, w.executor
+             FROM jobs j LEFT JOIN workspaces w ON w.id = j.workspace WHERE j.owner = ",
+            $rest
+        )
+    };
+}
+
+pub struct NewJob<'a> {
+    pub workspace: &'a WorkspaceRow,
+    pub id: &'a JobId,
+    pub spec: &'a CommandSpec,
+}
+
+impl<'a> NewJob<'a> {
+    /// Binds `$1` to `$8`: owner, id, workspace, kind, spec, title, resource_class and read_only.
+    fn insert(&self, sql: &'static str) -> Query<'a, Postgres, PgArguments> {
+        sqlx::query(sql)
+            .bind(self.workspace.owner)
+            .bind(self.id)
+            .bind(self.workspace.id)
+            .bind(if self.spec.program.is_empty() { "shell" } else { "program" })
+            .bind(self.spec.encode_to_vec())
+            .bind(comparable(&excerpt(&command::display(self.spec), MAX_TITLE_CHARS)))
+            .bind(self.spec.resource_class().name())
+            .bind(self.spec.read_only)
+    }
+}
+
+pub struct JobFilter<'a> {
+    pub task_id: Option<&'a str>,
+    pub statuses: Vec<Status>,
+    pub workspace: Option<WorkspaceId>,
+    pub newest_first: bool,
+    pub after: Option<JobId>,
+    pub limit: u64,
+}
+
+impl Store {
+    /// False if the owner already has `max_unfinished` other jobs.
+    pub async fn enqueue(&self, job: &NewJob<'_>, max_unfinished: u32) -> sqlx::Result<bool> {
+        let sql = "INSERT INTO jobs (owner, id, workspace, kind, spec, title, resource_class, read_only, sort, status)
+                   SELECT $1, $2, $3, $4, $5, $6, $7, $8, 'command', 'queued'
+                   WHERE (SELECT count(*) FROM jobs WHERE owner = $1 AND completed_at IS NULL) < $9
+                   ON CONFLICT DO NOTHING";
+        let inserted = job.insert(sql).bind(i64::from(max_unfinished)).execute(&self.pool).await?.rows_affected();
+        Ok(inserted == 1 || self.job(job.workspace.owner, job.id).await?.is_some())
+    }
+
+    /// Stores a foreground command that is already running. It has no store id, so it can never be started.
+    pub async fn register_promoted(&self, job: NewJob<'_>, held: &HeldJob) -> sqlx::Result<()> {
+        let sql = "INSERT INTO jobs (owner, id, workspace, kind, spec, title, resource_class, read_only, sort, status,
+                                     created_at, started_at, child_pid, lease_until_ms)
+                   SELECT $1, $2, $3, $4, $5, $6, $7, $8, 'command', 'running',
+                          least($9, now()), least($9, now()), nullif($10, 0), now_ms + $11
+                   FROM lease_clock ON CONFLICT DO NOTHING";
+        let started =
+            DateTime::from_timestamp_millis(held.started_unix_ms.cast_signed()).filter(|_| held.started_unix_ms > 0);
+        job.insert(sql).bind(started).bind(i64::from(held.pid)).bind(self.lease_ms).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    pub async fn job(&self, owner: OwnerId, id: &JobId) -> sqlx::Result<Option<JobRow>> {
+        sqlx::query_as(select_jobs!("$1 AND j.id = $2")).bind(owner).bind(id).fetch_optional(&self.pool).await
+    }
+
+    pub async fn jobs(&self, owner: OwnerId, filter: &JobFilter<'_>) -> sqlx::Result<Vec<JobRow>> {
+        let mut query = QueryBuilder::new(select_jobs!(""));
+        query.push_bind(owner);
+        if let Some(task_id) = filter.task_id {
+            query.push(" AND j.task_id = ").push_bind(task_id);
+        }
+        if let Some(workspace) = filter.workspace {
+            query.push(" AND j.workspace = ").push_bind(workspace);
+        }
+        if !filter.statuses.is_empty() {
+            let names: Vec<_> = filter.statuses.iter().map(|status| status.name()).collect();
+            query.push(" AND j.status = ANY(").push_bind(names).push(")");
+            if !filter.statuses.iter().any(|status| status.is_final()) {
+                // Implied, but it lets the small index of unfinished jobs serve.
+                query.push(" AND j.completed_at IS NULL");
+            }
+        }
+        match &filter.after {
+            Some(id) if filter.newest_first => {
+                query.push(" AND j.seq < (SELECT seq FROM jobs WHERE owner = ").push_bind(owner);
+                query.push(" AND id = ").push_bind(id).push(")");
+            }
+            Some(id) => _ = query.push(" AND j.id > ").push_bind(id),
+            None => {}
+        }
+        query.push(if filter.newest_first { " ORDER BY j.seq DESC LIMIT " } else { " ORDER BY j.id LIMIT " });
+        query.push_bind(filter.limit.cast_signed()).build_query_as().fetch_all(&self.pool).await
+    }
+
+    /// How many are queued, and how many have started.
+    pub async fn count_unfinished(&self, owner: OwnerId) -> sqlx::Result<(u64, u64)> {
+        let sql = "SELECT count(*) FILTER (WHERE status = 'queued'), count(*) FILTER (WHERE status <> 'queued')
+                   FROM jobs WHERE owner = $1 AND completed_at IS NULL";
+        let (queued, started): (i64, i64) = sqlx::query_as(sql).bind(owner).fetch_one(&self.pool).await?;
+        Ok((queued.cast_unsigned(), started.cast_unsigned()))
+    }
+
+    /// A job that holds no lease ends here and now with `outcome`. One that does has to be confirmed.
+    pub async fn request_cancel(&self, owner: OwnerId, id: &JobId, outcome: &Outcome) -> sqlx::Result<()> {
+        let sql = "UPDATE jobs SET cancel_requested = true,
+                       status = CASE WHEN lease_until_ms IS NULL THEN 'cancelled' ELSE 'cancel_requested' END,
+                       outcome = CASE WHEN lease_until_ms IS NULL THEN $3 END,
+                       completed_at = CASE WHEN lease_until_ms IS NULL THEN now() END
+                   WHERE owner = $1 AND id = $2 AND completed_at IS NULL";
+        sqlx::query(sql).bind(owner).bind(id).bind(outcome.encode_to_vec()).execute(&self.pool).await?;
+        Ok(())
+    }
+}

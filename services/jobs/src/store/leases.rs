@@ -1,0 +1,195 @@
+//! Leases: who may report on a job, and until when. They run on the lease clock, not on anyone's wall clock.
+
+use std::time::Duration;
+
+use prost::Message;
+use toolyard_proto::v1::*;
+use toolyard_proto::{ExecutorId, JobId, OwnerId, SiteId, WorkspaceId};
+
+use super::{LogExtent, Status, Store, WorkspaceRow, decode, sql_millis};
+
+/// How many jobs one sync lists. Each owner's oldest come first, so a long queue hides nobody else's.
+const MAX_LISTED_JOBS: i64 = 20_000;
+
+/// How many jobs one sweep ends.
+const SWEEP_BATCH: i64 = 500;
+
+#[derive(sqlx::FromRow)]
+struct Leased {
+    seq: i64,
+    status: Status,
+    #[sqlx(flatten)]
+    log: LogExtent,
+}
+
+#[derive(sqlx::FromRow)]
+struct Claimed {
+    #[sqlx(flatten)]
+    job: Leased,
+    startable_spec: Option<Vec<u8>>,
+}
+
+fn progress(status: Status, log: &LogExtent) -> JobProgress {
+    JobProgress { phase: status.phase().into(), stdout_offset: log.stream(0).total, stderr_offset: log.stream(1).total }
+}
+
+fn ended() -> JobProgress {
+    JobProgress { phase: JobPhase::Ended.into(), ..JobProgress::default() }
+}
+
+fn notice((workspace, id, status, class): (WorkspaceId, JobId, Status, String)) -> JobNotice {
+    JobNotice {
+        key: Some(JobKey { workspace_id: workspace.to_string(), job_id: id.to_string() }),
+        phase: status.phase().into(),
+        resource_class: ResourceClass::named(&class).unwrap_or_default().into(),
+        sort: JobSort::Command.into(),
+    }
+}
+
+impl Store {
+    pub async fn claim(
+        &self,
+        workspace: &WorkspaceRow,
+        id: &JobId,
+        store_id: &str,
+        seat: Option<&Seat>,
+    ) -> sqlx::Result<ClaimReply> {
+        let sql = "UPDATE jobs SET
+                       status = CASE status WHEN 'queued' THEN 'running' ELSE status END,
+                       store_id = CASE status WHEN 'queued' THEN $5 ELSE store_id END,
+                       started_at = coalesce(started_at, now()), seat = coalesce(seat, $6), epoch = $4,
+                       heartbeat_at = now(), lease_until_ms = (SELECT now_ms FROM lease_clock) + $7
+                   WHERE owner = $1 AND id = $2 AND workspace = $3 AND epoch <= $4 AND sort = 'command'
+                       AND completed_at IS NULL
+                   RETURNING seq, status, log_bytes, gap_start, gap_end,
+                       CASE WHEN store_id = $5 AND child_pid IS NULL THEN spec END AS startable_spec";
+        let claim = sqlx::query_as(sql).bind(workspace.owner).bind(id).bind(workspace.id).bind(workspace.epoch);
+        let claim = claim.bind(super::comparable(store_id)).bind(seat.map(Seat::encode_to_vec)).bind(self.lease_ms);
+        Ok(match claim.fetch_optional(&self.pool).await? {
+            Some(Claimed { job, startable_spec }) => ClaimReply {
+                progress: Some(progress(job.status, &job.log)),
+                spec: startable_spec.as_deref().map(decode),
+            },
+            // Told apart from a lost race for the workspace, because the executor stops a job that has ended.
+            None if self.job(workspace.owner, id).await?.is_some_and(|job| !job.status.is_final()) => {
+                ClaimReply::default()
+            }
+            None => ClaimReply { progress: Some(ended()), spec: None },
+        })
+    }
+
+    /// Commits the pieces of log and, if they complete it, the outcome. A late outcome is only noted.
+    pub async fn report(
+        &self,
+        workspace: &WorkspaceRow,
+        id: &JobId,
+        report: &ReportRequest,
+    ) -> sqlx::Result<JobProgress> {
+        let mut transaction = self.pool.begin().await?;
+        let sql = "SELECT seq, status, log_bytes, gap_start, gap_end FROM jobs
+                   WHERE owner = $1 AND id = $2 AND workspace = $3 FOR NO KEY UPDATE";
+        let job = sqlx::query_as(sql).bind(workspace.owner).bind(id).bind(workspace.id);
+        let Some(Leased { seq, status, mut log }) = job.fetch_optional(&mut *transaction).await? else {
+            return Ok(ended());
+        };
+        let encoded = report.outcome.as_ref().map(Outcome::encode_to_vec);
+        if status.is_final() {
+            let sql = "UPDATE jobs SET late_outcome = $2 WHERE seq = $1 AND late_outcome IS NULL AND outcome <> $2";
+            sqlx::query(sql).bind(seq).bind(encoded).execute(&mut *transaction).await?;
+            transaction.commit().await?;
+            return Ok(ended());
+        }
+        let mut is_whole = true;
+        for (stream, piece) in [(0, &report.stdout), (1, &report.stderr)] {
+            if let Some(piece) = piece {
+                is_whole &= log.append(&mut transaction, (seq, workspace.owner), stream, piece).await?;
+            }
+        }
+        let outcome = report.outcome.as_ref().filter(|_| is_whole);
+        let sql = "UPDATE jobs SET log_bytes = $2, gap_start = $3, gap_end = $4, child_pid = coalesce(nullif($5, 0), child_pid),
+                       status = coalesce($6, status), outcome = $7, heartbeat_at = now(),
+                       completed_at = CASE WHEN $6 IS NOT NULL THEN now() END,
+                       lease_until_ms = CASE WHEN $6 IS NULL THEN (SELECT now_ms FROM lease_clock) + $8 END
+                   WHERE seq = $1 RETURNING status";
+        let update = sqlx::query_scalar(sql).bind(seq).bind(&log.log_bytes).bind(&log.gap_start).bind(&log.gap_end);
+        let update = update.bind(i64::from(report.pid)).bind(outcome.map(Outcome::status)).bind(outcome.and(encoded));
+        let status = update.bind(self.lease_ms).fetch_one(&mut *transaction).await?;
+        transaction.commit().await?;
+        Ok(progress(status, &log))
+    }
+
+    /// Renews the leases of the jobs that an executor follows, and returns those that have ended meanwhile.
+    pub async fn renew_leases(
+        &self,
+        site: &SiteId,
+        executor: ExecutorId,
+        jobs: &[JobKey],
+    ) -> sqlx::Result<Vec<JobNotice>> {
+        let keys = jobs
+            .iter()
+            .filter_map(|key| key.workspace_id.parse::<WorkspaceId>().ok().zip(key.job_id.parse::<JobId>().ok()));
+        let (workspaces, ids): (Vec<WorkspaceId>, Vec<JobId>) = keys.unzip();
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        // A locked row is being reported on, which renews it too.
+        let sql = "WITH followed AS (
+                       SELECT j.seq, j.workspace, j.id, j.status, j.resource_class, j.completed_at
+                       FROM unnest($3, $4) AS key (workspace, id)
+                       JOIN workspaces w ON w.id = key.workspace AND w.site = $1 AND w.executor = $2
+                       JOIN jobs j ON j.owner = w.owner AND j.id = key.id AND j.workspace = w.id
+                   ), renewed AS (
+                       UPDATE jobs SET heartbeat_at = now(), lease_until_ms = (SELECT now_ms FROM lease_clock) + $5
+                       WHERE seq = ANY(ARRAY(
+                           SELECT seq FROM jobs WHERE seq = ANY(ARRAY(SELECT seq FROM followed)) AND lease_until_ms IS NOT NULL
+                           FOR NO KEY UPDATE SKIP LOCKED))
+                   )
+                   SELECT workspace, id, status, resource_class FROM followed WHERE completed_at IS NOT NULL";
+        let query = sqlx::query_as(sql).bind(site).bind(executor).bind(workspaces).bind(ids).bind(self.lease_ms);
+        Ok(query.fetch_all(&self.pool).await?.into_iter().map(notice).collect())
+    }
+
+    pub async fn unfinished_jobs(&self, site: &SiteId, executor: ExecutorId) -> sqlx::Result<Vec<JobNotice>> {
+        let sql = "SELECT j.workspace, j.id, j.status, j.resource_class
+                   FROM (SELECT * FROM jobs WHERE completed_at IS NULL AND sort = 'command' OFFSET 0) j
+                   JOIN workspaces w ON w.id = j.workspace AND w.site = $1 AND w.executor = $2
+                   ORDER BY j.status = 'queued', row_number() OVER (PARTITION BY j.owner ORDER BY j.seq) LIMIT $3";
+        let rows = sqlx::query_as(sql).bind(site).bind(executor).bind(MAX_LISTED_JOBS).fetch_all(&self.pool).await?;
+        Ok(rows.into_iter().map(notice).collect())
+    }
+
+    /// Moves the clock by the time since any replica last did, but no more than this one has been healthy for.
+    pub async fn advance_lease_clock(&self, healthy_for: Duration) -> sqlx::Result<()> {
+        let sql = "UPDATE lease_clock SET ticked_at = now(),
+                       now_ms = now_ms + greatest(least($1, (extract(epoch FROM now() - ticked_at) * 1000)::bigint), 0)";
+        sqlx::query(sql).bind(sql_millis(healthy_for)).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    /// A command whose lease has run out ends with `outcome`. An orchestration is queued again.
+    pub async fn expire_leases(&self, outcome: &Outcome) -> sqlx::Result<Vec<(OwnerId, JobId)>> {
+        let sql = "WITH lost AS (
+                       SELECT seq, sort = 'command' OR cancel_requested AS ends FROM jobs
+                       WHERE completed_at IS NULL AND lease_until_ms < (SELECT now_ms FROM lease_clock)
+                       LIMIT $2 FOR NO KEY UPDATE SKIP LOCKED)
+                   UPDATE jobs SET lease_until_ms = NULL, epoch = epoch + 1,
+                       status = CASE WHEN ends THEN 'interrupted' ELSE 'queued' END,
+                       outcome = CASE WHEN ends THEN $1 END, completed_at = CASE WHEN ends THEN now() END
+                   FROM lost WHERE jobs.seq = lost.seq RETURNING owner, id";
+        sqlx::query_as(sql).bind(outcome.encode_to_vec()).bind(SWEEP_BATCH).fetch_all(&self.pool).await
+    }
+
+    pub async fn expire_queued(&self, limit: Duration, outcome: &Outcome) -> sqlx::Result<Vec<(OwnerId, JobId)>> {
+        let sql = "UPDATE jobs SET status = 'failed', outcome = $1, completed_at = now() WHERE seq = ANY(ARRAY(
+                       SELECT seq FROM jobs
+                       WHERE completed_at IS NULL AND started_at IS NULL AND created_at < now() - $2 * interval '1 ms'
+                       LIMIT $3 FOR NO KEY UPDATE SKIP LOCKED))
+                   RETURNING owner, id";
+        sqlx::query_as(sql)
+            .bind(outcome.encode_to_vec())
+            .bind(sql_millis(limit))
+            .bind(SWEEP_BATCH)
+            .fetch_all(&self.pool)
+            .await
+    }
+}

@@ -1,0 +1,42 @@
+//! All of the job service's SQL. Any message may arrive twice, so every change is harmless to repeat, and races
+//! are settled in `WHERE` clauses.
+
+mod jobs;
+mod leases;
+mod logs;
+mod sites;
+mod workspaces;
+
+use std::time::Duration;
+
+use sqlx::PgPool;
+
+pub use self::jobs::{JobFilter, JobRow, NewJob, Status};
+pub use self::logs::LogExtent;
+pub use self::sites::ExecutorRow;
+pub use self::workspaces::{NewWorkspace, WorkspaceRow};
+
+pub struct Store {
+    pool: PgPool,
+    lease_ms: i64,
+}
+
+impl Store {
+    pub fn new(pool: PgPool, lease: Duration) -> Self {
+        Self { pool, lease_ms: sql_millis(lease) }
+    }
+}
+
+fn sql_millis(duration: Duration) -> i64 {
+    i64::try_from(duration.as_millis()).unwrap_or(i64::MAX)
+}
+
+/// A stored protobuf message.
+fn decode<M: prost::Message + Default>(bytes: &[u8]) -> M {
+    M::decode(bytes).unwrap_or_default()
+}
+
+/// Postgres cannot compare text with a NUL in it, and nothing stored has one.
+fn comparable(text: &str) -> String {
+    text.replace('\0', "\u{FFFD}")
+}

@@ -1,0 +1,114 @@
+//! A job as clients see it.
+
+use serde_json::{Value, json};
+use toolyard_catalog::{JsonObject, object, timestamp};
+use toolyard_proto::millis;
+
+use crate::Service;
+use crate::store::{JobRow, Status};
+
+/// What a list shows of a job.
+pub fn brief(service: &Service, job: &JobRow) -> JsonObject {
+    object! {
+        "id": job.id.as_str(),
+        "status": job.status.name(),
+        "command": job.title,
+        "workspace": job.workspace,
+        "createdAtUtc": timestamp(job.created_at),
+        "startedAtUtc": job.started_at.map(timestamp),
+        "completedAtUtc": job.completed_at.map(timestamp),
+        "exitCode": job.outcome().and_then(|outcome| outcome.exit_code),
+        "runnerAlive": heartbeat_is_fresh(service, job) == Some(true),
+    }
+}
+
+pub fn record(service: &Service, job: &JobRow) -> JsonObject {
+    let seat = job.seat();
+    let mut record = brief(service, job);
+    record.extend(object! {
+        "mode": job.kind,
+        "site": job.site.as_ref().map(|site| site.as_str()),
+        "queuedAtUtc": timestamp(job.created_at),
+        "readOnly": job.read_only,
+        "resourceClass": job.resource_class,
+        "runtimeMode": seat.as_ref().map(|seat| &seat.backend),
+        "runnerPid": seat.as_ref().map(|seat| seat.runner_pid),
+        "runnerProcessInstance": seat.as_ref().map(|seat| &seat.runner_instance),
+        "heartbeatAgeMs": job.heartbeat_age_ms.filter(|_| !job.status.is_final()),
+        "jobDir": null,
+    });
+    if let (Some(seat), Some(started)) = (seat, job.started_at) {
+        record.extend(object! {
+            "queueWaitMs": (started - job.created_at).num_milliseconds(),
+            "executionSlot": seat.slots.first(),
+            "executionSlots": seat.slots,
+            "executionPool": seat.pool,
+            "executionWeight": seat.slots.len(),
+            "childPid": job.child_pid,
+        });
+    }
+    if heartbeat_is_fresh(service, job) == Some(false) {
+        let warning = "The job's worker has not been heard from lately. The job may well be running.";
+        record.extend(object! { "heartbeatStale": true, "monitoringWarning": warning });
+    }
+    if job.cancel_requested {
+        record.extend(object! { "cancelRequested": true });
+    }
+    if let Some(outcome) = job.outcome() {
+        if !outcome.error.is_empty() {
+            record.extend(object! { "error": outcome.error, "errorCode": outcome.error_code });
+        }
+        if !outcome.background_pids.is_empty() {
+            record.extend(object! { "backgroundPids": outcome.background_pids });
+        }
+        if job.status == Status::Interrupted {
+            record.extend(
+                object! { "interrupted": true, "orphanChildTerminated": null, "orphanChildCleanupSkipped": null },
+            );
+        }
+        record.extend(object! { "logs": log_sizes(service, job) });
+    }
+    if let Some(late) = job.late_outcome() {
+        record.extend(object! { "lateResult": { "status": late.status(), "exitCode": late.exit_code } });
+    }
+    record
+}
+
+/// `None` for a job that holds no lease.
+fn heartbeat_is_fresh(service: &Service, job: &JobRow) -> Option<bool> {
+    let age = job.heartbeat_age_ms.filter(|_| matches!(job.status, Status::Running | Status::CancelRequested))?;
+    Some(age <= millis(service.settings.executor_stale).cast_signed())
+}
+
+fn log_sizes(service: &Service, job: &JobRow) -> Value {
+    let [stdout, stderr] = [0, 1].map(|stream| {
+        let extent = job.log.stream(stream);
+        let dropped = extent.gap.end - extent.gap.start;
+        json!({
+            "maxBytes": service.settings.job_log_max_bytes,
+            "rotations": service.settings.job_log_rotations,
+            "rotationsPerformed": null,
+            "totalBytes": extent.total,
+            "currentBytes": extent.total - dropped,
+            "truncated": dropped > 0,
+            "failed": false,
+            "error": null,
+        })
+    });
+    let truncated = stdout["truncated"] == true || stderr["truncated"] == true;
+    json!({ "stdout": stdout, "stderr": stderr, "truncated": truncated })
+}
+
+pub fn summary(job: &JobRow) -> String {
+    let outcome = job.outcome().unwrap_or_default();
+    let state = match (job.status, outcome.exit_code) {
+        (Status::Queued, _) => "is queued for a slot. Wait for it with devbox_job_status and wait_seconds.".to_owned(),
+        (Status::Running, _) => "is running. Wait for it with devbox_job_status and wait_seconds.".to_owned(),
+        (Status::Waiting, _) => "is waiting for a person.".to_owned(),
+        (Status::CancelRequested, _) => "has been told to stop, which its worker has not confirmed yet.".to_owned(),
+        (Status::Succeeded, _) => "succeeded.".to_owned(),
+        (_, Some(code)) => format!("failed with exit code {code}."),
+        (status, None) => format!("ended as {}: {}", status.name(), outcome.error),
+    };
+    format!("{} {state}", job.id)
+}

@@ -1,0 +1,76 @@
+//! Settings to paste into clients.
+
+use std::io::IsTerminal;
+
+use anyhow::Result;
+use serde_json::json;
+use toolyard_common::settings::{Secret, Settings};
+use toolyard_gateway::Listening;
+
+use crate::serve::Ownership;
+
+pub fn run(settings: &Settings) -> Result<()> {
+    let host = if settings.host.contains(':') {
+        format!("[{}]", settings.host)
+    } else {
+        settings.host.replace("0.0.0.0", "127.0.0.1")
+    };
+    let local = Ownership::url(settings).map_or_else(|| format!("http://{host}:{}/mcp", settings.port), String::from);
+    let (url, token) = (mcp_url(settings, local), toolyard_gateway::token(settings)?);
+    let token = token.as_ref().map(Secret::expose);
+    crate::print(&format!(
+        "URL:   {url}\nToken: {}\n\n{}",
+        token.unwrap_or("none needed"),
+        client_settings(settings, &url, token)
+    ))
+}
+
+/// What a server prints once it is ready. The token is shown only to a terminal: anything else is someone's log.
+pub fn banner(settings: &Settings, listening: &Listening) -> String {
+    let local = format!("{}mcp", listening.local_url);
+    let is_hidden = listening.token.is_some() && !std::io::stdout().is_terminal();
+    let token = listening.token.as_ref().map(|token| if is_hidden { "<token>" } else { token.expose() });
+    let token_note = match (is_hidden, &settings.token) {
+        (false, _) => String::new(),
+        (true, Some(_)) => "<token> is TOOLYARD_TOKEN; `toolyard connect` prints these settings with it.\n".to_owned(),
+        (true, None) => format!(
+            "<token> is in {}; `toolyard connect` prints these settings with it.\n",
+            settings.token_file().display()
+        ),
+    };
+    format!(
+        "Toolyard is ready at {local}\n\n{}\n{token_note}\
+         The host back end is for trusted people: whoever can connect runs commands as the worker's user.\n",
+        client_settings(settings, &mcp_url(settings, local.clone()), token)
+    )
+}
+
+fn mcp_url(settings: &Settings, local: String) -> String {
+    settings.public_base_url.as_ref().map_or(local, |public| format!("{}/mcp", public.as_str().trim_end_matches('/')))
+}
+
+fn client_settings(settings: &Settings, url: &str, token: Option<&str>) -> String {
+    let over_http = |url: &str| match token {
+        Some(token) => json!({ "type": "http", "url": url, "headers": { "Authorization": format!("Bearer {token}") } }),
+        None => json!({ "type": "http", "url": url }),
+    };
+    let quoted = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
+    let header = token
+        .map(|token| format!(" --header {}", quoted(&format!("Authorization: Bearer {token}"))))
+        .unwrap_or_default();
+    let mut environment = json!({ "TOOLYARD_DATA_DIR": settings.data_dir.to_string_lossy() });
+    if let (Some(token), Some(_)) = (token, &settings.token) {
+        environment["TOOLYARD_TOKEN"] = token.into();
+    }
+    let program = std::env::current_exe().map_or("toolyard".into(), |path| path.to_string_lossy().into_owned());
+    let over_stdio = json!({ "command": program, "args": ["stdio"], "env": environment });
+    format!(
+        "Claude Code:\n  claude mcp add --transport http toolyard {url}{header}\n\n\
+         VS Code (mcp.json):\n  {}\n\n\
+         Cursor and other clients that cap the number of tools (mcp.json):\n  {}\n\n\
+         Claude Desktop and other stdio clients on this machine:\n  {}\n",
+        json!({ "servers": { "toolyard": over_http(url) } }),
+        json!({ "mcpServers": { "toolyard": over_http(&format!("{url}/core")) } }),
+        json!({ "mcpServers": { "toolyard": over_stdio } }),
+    )
+}

@@ -1,0 +1,60 @@
+//! Connecting to Postgres, and the embedded migrations.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::{Connection, Executor, PgConnection, PgPool};
+use toolyard_common::lifecycle::Backoff;
+use toolyard_common::settings::Secret;
+
+/// A schema of our own keeps our tables and migrations apart from whatever else the database holds.
+const SCHEMA: &str = "toolyard";
+
+/// A replica that hangs in a transaction must not keep its locks. No statement here is worth compiling.
+const SESSION: &str = "SET search_path = toolyard; SET idle_in_transaction_session_timeout = '10s'; SET jit = off";
+
+/// Postgres may be starting beside us.
+const WAIT_FOR_POSTGRES: Duration = Duration::from_secs(30);
+
+pub fn options(url: &Secret) -> Result<PgConnectOptions> {
+    // The parser's own message may quote the URL.
+    url.expose().parse().map_err(|_| anyhow!("DATABASE_URL is not a valid Postgres URL"))
+}
+
+/// Migrates, and returns the pool.
+pub async fn open(options: PgConnectOptions) -> Result<PgPool> {
+    let options = options.application_name("toolyard");
+    let mut connection = first_connection(&options).await?;
+    connection.execute("SET search_path = toolyard").await?;
+    // The migrator takes an advisory lock, so replicas that start together take turns. Migrations only add, so
+    // those of a newer version are no reason to refuse: that is what lets an upgrade be rolled back.
+    let mut migrator = sqlx::migrate!("../../migrations");
+    migrator.set_ignore_missing(true).create_schema(SCHEMA);
+    migrator.run(&mut connection).await.context("cannot migrate the database")?;
+    connection.close().await?;
+    let pool = PgPoolOptions::new().max_connections(12).acquire_timeout(Duration::from_secs(2));
+    let pool = pool.after_connect(|connection, _| Box::pin(async move { connection.execute(SESSION).await.map(drop) }));
+    Ok(pool.connect_lazy_with(options))
+}
+
+async fn first_connection(options: &PgConnectOptions) -> Result<PgConnection> {
+    let (began, mut backoff, mut has_warned) = (Instant::now(), Backoff::up_to(Duration::from_millis(200)), false);
+    let place = format!("Postgres at {}:{}", options.get_host(), options.get_port());
+    loop {
+        let attempt = tokio::time::timeout(Duration::from_secs(10), PgConnection::connect_with(options)).await;
+        let error = match attempt {
+            Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(error)) => error,
+            Err(_) => sqlx::Error::Io(std::io::ErrorKind::TimedOut.into()),
+        };
+        let is_starting = error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == "57P03");
+        if !(is_starting || matches!(error, sqlx::Error::Io(_))) || began.elapsed() > WAIT_FOR_POSTGRES {
+            return Err(anyhow!("cannot connect to {place}: {error}; check DATABASE_URL"));
+        }
+        if !std::mem::replace(&mut has_warned, true) {
+            tracing::warn!("waiting up to {WAIT_FOR_POSTGRES:?} for {place} (DATABASE_URL): {error}");
+        }
+        backoff.pause().await;
+    }
+}

@@ -1,0 +1,103 @@
+//! The one binary: a subcommand for each service, `serve` for all of them in one process, and the operator's
+//! commands. It is the only crate that imports the services.
+
+mod connect;
+mod database;
+mod private;
+mod roles;
+mod serve;
+mod stdio;
+mod sys;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use tokio_util::sync::CancellationToken;
+use toolyard_common::settings::{self, Settings};
+use toolyard_common::{lifecycle, logging};
+
+/// One MCP endpoint for a team's shells, files and durable jobs.
+///
+/// Settings come from the environment and from .env in the current folder; `toolyard settings` lists them.
+#[derive(Parser)]
+#[command(name = "toolyard", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run every service in one process, with a private Postgres and NATS unless their URLs are set
+    Serve,
+    /// Serve a client on stdin and stdout, through the running server or one of its own
+    Stdio,
+    /// Print the URL, the token and settings for common clients
+    Connect,
+    /// Run the MCP endpoint alone (needs NATS_URL)
+    Gateway,
+    /// Run the job service alone (needs NATS_URL and DATABASE_URL)
+    Jobs,
+    /// Run a worker alone (needs NATS_URL). Its commands run as this user, with no isolation
+    Executor,
+    /// Bring the database's schema up to date, as the job service does when it starts
+    Migrate,
+    /// Print the reference of tools
+    Tools,
+    /// Print the reference of settings
+    Settings,
+    /// Run inside a workspace. An executor starts this
+    Runner {
+        /// The runner's own folder
+        #[arg(long)]
+        state_dir: PathBuf,
+        /// The executor's name for this build
+        #[arg(long, default_value = "")]
+        build: String,
+    },
+}
+
+fn main() -> ExitCode {
+    let done = match Cli::parse().command {
+        Command::Serve => with_settings(serve::run),
+        Command::Stdio => with_settings(stdio::run),
+        Command::Connect => with_settings(async |settings, _| connect::run(&settings)),
+        Command::Gateway => with_settings(roles::gateway),
+        Command::Jobs => with_settings(roles::jobs),
+        Command::Executor => with_settings(roles::executor),
+        Command::Migrate => with_settings(roles::migrate),
+        Command::Tools => print(&toolyard_catalog::reference_page()),
+        Command::Settings => print(&settings::reference_page()),
+        Command::Runner { state_dir, build } => toolyard_runner::run(&state_dir, build),
+    };
+    match done {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("toolyard: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Runs a command that is given the checked settings, and a token that SIGTERM or SIGINT cancels.
+fn with_settings(command: impl AsyncFnOnce(Arc<Settings>, CancellationToken) -> Result<()>) -> Result<()> {
+    let settings = Settings::load()?;
+    logging::init(&settings);
+    let runtime = tokio::runtime::Runtime::new()?;
+    let done = runtime.block_on(async { command(Arc::new(settings), lifecycle::on_stop_signal()?).await });
+    // Not waiting, because a read of stdin cannot be interrupted.
+    runtime.shutdown_background();
+    done
+}
+
+/// A reader that has gone, such as `head`, is no error.
+fn print(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

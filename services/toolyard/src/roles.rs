@@ -1,0 +1,60 @@
+//! Each service in a process of its own.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use sqlx::PgPool;
+use tokio_util::sync::CancellationToken;
+use toolyard_common::bus::{Bus, Role};
+use toolyard_common::settings::{Secret, Settings};
+use toolyard_executor::Executor;
+use toolyard_gateway::Listening;
+use toolyard_jobs::Jobs;
+
+use crate::{connect, database};
+
+pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let bus = Bus::connect(nats_url(&settings)?, Role::Service("gateway")).await?;
+    let listening = Listening::open(settings.clone()).await?;
+    let banner = connect::banner(&settings, &listening);
+    let gateway = listening.serve(bus).await?;
+    crate::print(&banner)?;
+    stop.cancelled().await;
+    gateway.stop().await;
+    Ok(())
+}
+
+pub async fn jobs(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let bus = Bus::connect(nats_url(&settings)?, Role::Service("jobs")).await?;
+    let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
+    let jobs = Jobs::start(settings, bus, pool).await?;
+    tracing::info!("the job service is ready");
+    stop.cancelled().await;
+    jobs.stop().await;
+    Ok(())
+}
+
+pub async fn executor(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let executor = Executor::start(settings.clone(), nats_url(&settings)?).await?;
+    if stop.run_until_cancelled(executor.registered()).await.transpose()?.is_some() {
+        tracing::info!(site = %executor.site(), "the executor is ready");
+        stop.cancelled().await;
+    }
+    executor.stop().await;
+    Ok(())
+}
+
+pub async fn migrate(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    stop.run_until_cancelled(open_database(&settings)).await.context("stopped before the migrations were done")??;
+    crate::print("The database is up to date.\n")
+}
+
+async fn open_database(settings: &Settings) -> Result<PgPool> {
+    let url =
+        settings.database_url.as_ref().context("set DATABASE_URL; only `toolyard serve` runs a Postgres of its own")?;
+    database::open(database::options(url)?).await
+}
+
+fn nats_url(settings: &Settings) -> Result<&Secret> {
+    settings.nats_url.as_ref().context("set NATS_URL; only `toolyard serve` runs a NATS of its own")
+}
