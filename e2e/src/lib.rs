@@ -1,1 +1,58 @@
+//! The harness of the black-box tests and the benchmarks. It starts the real binary, Postgres and NATS, and
+//! speaks to them only as a client or an operator would. It imports none of the product's crates.
+#![expect(clippy::unwrap_used, reason = "a harness fails by panicking")]
 
+mod client;
+mod process;
+mod rigs;
+mod stack;
+
+use std::fmt::Debug;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+pub use crate::client::{Answer, Client, messages_in};
+pub use crate::process::{Process, descendants, is_alive, resident_kib, signal};
+pub use crate::rigs::{Nats, Postgres, free_port};
+pub use crate::stack::{Fleet, Folder, Server};
+
+/// Generous, since only a failing test waits this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `check` succeeds. On giving up, the panic shows what it last saw.
+pub async fn eventually<T, Seen: Debug>(what: &str, mut check: impl AsyncFnMut() -> Result<T, Seen>) -> T {
+    let began = Instant::now();
+    loop {
+        match check().await {
+            Ok(found) => return found,
+            Err(seen) => assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}; last seen: {seen:?}"),
+        }
+        tokio::time::sleep((began.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(250))).await;
+    }
+}
+
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    eventually(what, async || holds().await.then_some(()).ok_or(false)).await;
+}
+
+/// `TOOLYARD_E2E_BIN`, or the binary that was built beside this one.
+pub fn binary() -> PathBuf {
+    let built = || {
+        let this = std::env::current_exe().unwrap();
+        this.ancestors().skip(1).take(2).map(|folder| folder.join("toolyard")).find(|path| path.is_file())
+    };
+    std::env::var_os("TOOLYARD_E2E_BIN")
+        .map(PathBuf::from)
+        .or_else(built)
+        .expect("build toolyard first, as e2e/test.sh does")
+}
+
+pub fn repository() -> PathBuf {
+    std::env::var_os("TOOLYARD_E2E_ROOT")
+        .map_or_else(|| PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(".."), PathBuf::from)
+}
+
+/// Where `e2e/clients/install.sh` put the SDKs.
+pub fn clients_folder() -> PathBuf {
+    std::env::var_os("TOOLYARD_E2E_CLIENTS").expect("the SDK clients are installed by e2e/test.sh").into()
+}

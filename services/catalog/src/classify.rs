@@ -110,7 +110,8 @@ fn simple_commands(line: &str) -> Vec<Vec<String>> {
             previous = c;
         }
         match commands.last_mut() {
-            Some(command) if escaped || quote.is_some() => command.push('\n'),
+            Some(command) if escaped => _ = command.pop(),
+            Some(command) if quote.is_some() => command.push('\n'),
             _ => commands.push(String::new()),
         }
         if let Some(marker) = here_document.take() {

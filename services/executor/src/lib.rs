@@ -41,6 +41,11 @@ const STOP_STEP: Duration = Duration::from_secs(5);
 pub struct Executor(Arc<Worker>);
 
 impl Executor {
+    /// Checks the settings that only an executor understands, and changes nothing.
+    pub fn check(settings: &Arc<Settings>) -> anyhow::Result<()> {
+        Backends::new(settings).map(drop)
+    }
+
     /// Takes calls at once, but is given none before [`Executor::registered`].
     pub async fn start(settings: Arc<Settings>, nats_url: &Secret) -> anyhow::Result<Self> {
         let site = Site::open(&settings)?;

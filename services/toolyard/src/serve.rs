@@ -4,7 +4,7 @@ use std::fs::{File, TryLockError};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use tokio_util::sync::CancellationToken;
 use toolyard_common::bus::{Bus, Role};
 use toolyard_common::data_dir;
@@ -17,14 +17,21 @@ use crate::private::{self, Supervised};
 use crate::{connect, database};
 
 pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
-    let Some(ownership) = Ownership::take(&settings)? else {
+    let already_running = || {
         let at = Ownership::url(&settings).map(|url| format!(", at {url}")).unwrap_or_default();
-        bail!(
+        anyhow!(
             "Toolyard is already running on {}{at}; use that one, or set TOOLYARD_DATA_DIR to another",
             settings.data_dir.display()
-        );
+        )
     };
+    // What can be found wrong is found before the data directory is made. If there is one, its owner is a better
+    // explanation than a port in use.
+    let take = || Ownership::take(&settings)?.ok_or_else(already_running);
+    let early = settings.data_dir.exists().then(take).transpose()?;
+    private::Programs::find(&settings)?;
+    Executor::check(&settings)?;
     let listening = Listening::open(settings.clone()).await?;
+    let ownership = early.map_or_else(take, Ok)?;
     let banner = connect::banner(&settings, &listening);
     let Some(server) = stop.run_until_cancelled(Server::start(settings, ownership, listening)).await.transpose()?
     else {

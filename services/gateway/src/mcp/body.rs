@@ -84,7 +84,10 @@ pub async fn read(headers: &HeaderMap, mut body: Body, limit: u64) -> Result<Byt
             Ok(Err(error)) if error.is::<LengthLimitError>() => {}
             Ok(Err(_)) => return Err(Rejection::refused(StatusCode::BAD_REQUEST, "The body broke off.")),
             Err(_) => {
-                return Err(Rejection::refused(StatusCode::REQUEST_TIMEOUT, "The body took more than 120 s to arrive."));
+                return Err(Rejection::refused(
+                    StatusCode::REQUEST_TIMEOUT,
+                    "The body took more than 120 s to arrive.",
+                ));
             }
         }
     }
@@ -127,8 +130,13 @@ fn end_of_string(json: &[u8], mut at: usize) -> usize {
 }
 
 pub fn parse<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, Rejection> {
-    serde_json::from_slice(json).map_err(|error| match serde_json::from_slice::<serde::de::IgnoredAny>(json) {
-        Ok(_) => Rejection::invalid(&toolyard_catalog::excerpt(&error.to_string(), 200)),
+    serde_json::from_slice(json).map_err(|error| explain(json, &error.to_string()))
+}
+
+/// Why `json` could not be read as a message: it is not JSON at all, or else for `cause`.
+pub fn explain(json: &[u8], cause: &str) -> Rejection {
+    match serde_json::from_slice::<serde_json::Value>(json) {
+        Ok(_) => Rejection::invalid(&toolyard_catalog::excerpt(cause, 300)),
         Err(error) => Rejection::unparsable(format!("The body is not valid JSON: {error}.")),
-    })
+    }
 }

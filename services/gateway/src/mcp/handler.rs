@@ -131,13 +131,14 @@ impl ServerHandler for Handler {
     async fn on_custom_request(
         &self,
         request: CustomRequest,
-        _: RequestContext<RoleServer>,
+        context: RequestContext<RoleServer>,
     ) -> Result<CustomResult, ErrorData> {
+        let has_initialize = context.meta.protocol_version().is_none();
         Err(match request.method.as_str() {
             "tools/call" => {
                 ErrorData::invalid_params("tools/call needs `name`, a string, and `arguments`, an object.", None)
             }
-            "initialize" => {
+            "initialize" if has_initialize => {
                 ErrorData::invalid_params("initialize needs protocolVersion, capabilities and clientInfo.", None)
             }
             method => ErrorData::new(

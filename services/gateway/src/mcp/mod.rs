@@ -111,7 +111,14 @@ impl Endpoint {
         }
         let opens_session = method == "initialize";
         parts.extensions.insert(visit);
-        let mut response = self.rmcp.handle(http::Request::from_parts(parts, Full::new(json))).await.map(Body::new);
+        let mut response =
+            self.rmcp.handle(http::Request::from_parts(parts, Full::new(json.clone()))).await.map(Body::new);
+        let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+        if response.status().is_client_error() && !is_json {
+            // rmcp words some refusals as plain text, which clients do not show.
+            let cause = response.into_body().collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+            return Err(body::explain(&json, &String::from_utf8_lossy(&cause)));
+        }
         if opens_session && response.status().is_success() {
             // Nothing is stored under it and no request needs it. It only labels the client's cancels.
             let label = HeaderValue::try_from(uuid::Uuid::new_v4().simple().to_string());

@@ -83,7 +83,7 @@ impl Store {
                    WHERE site = $1 AND executor = $2 AND executor <> $3";
         let moved = sqlx::query(sql).bind(site).bind(lost).bind(heir).execute(&self.pool).await?.rows_affected();
         if moved > 0 {
-            tracing::info!(%site, %lost, %heir, workspaces = moved, "workspaces adopted");
+            tracing::info!(%site, from = %lost, to = %heir, workspaces = moved, "workspaces adopted");
         }
         Ok(())
     }

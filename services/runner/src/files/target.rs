@@ -71,7 +71,9 @@ fn being_written(place: &Place) -> Failure {
 impl<'a> Target<'a> {
     pub fn lock(context: &Context, place: &'a Place, create_dirs: bool) -> Result<Self, Failure> {
         let failed = |error| place.failure(error);
-        let path = real_path(place, create_dirs)?;
+        // A workspace whose folder has gone must not come back as an empty one.
+        let root = Path::new(&context.config.root);
+        let path = real_path(place, create_dirs && (root.exists() || !place.path.starts_with(root)))?;
         let folder = File::open(parent(&path)).map_err(failed)?;
         let deadline = context.deadline(LOCK_PATIENCE);
         // A file system without locks is left to the check at the swap.

@@ -1,0 +1,60 @@
+//! Speed and memory, each as a ratio against a peer or a floor measured in the same run. `e2e/bench/run.sh` builds
+//! and runs this; arguments name the benchmarks to run. It exits with 1 if a target is missed.
+#![expect(clippy::unwrap_used, reason = "a benchmark fails by panicking")]
+
+mod flood;
+mod latency;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let names: Vec<_> = std::env::args().skip(1).collect();
+    let is_wanted = |name: &str| names.is_empty() || names.iter().any(|wanted| wanted == name);
+    let mut report = Report::default();
+    if is_wanted("latency") {
+        latency::run(&mut report).await;
+    }
+    if is_wanted("flood") {
+        flood::run(&mut report).await;
+    }
+    assert!(report.targets > 0, "no benchmark has such a name");
+    println!("\n{} of {} targets met", report.targets - report.missed, report.targets);
+    if report.missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+#[derive(Default)]
+struct Report {
+    targets: u32,
+    missed: u32,
+}
+
+impl Report {
+    fn figure(&self, what: &str, figure: &str) {
+        println!("       {what}: {figure}");
+    }
+
+    fn target(&mut self, what: &str, figure: &str, is_met: bool) {
+        self.targets += 1;
+        self.missed += u32::from(!is_met);
+        println!("{} {what}: {figure}", if is_met { "met   " } else { "MISSED" });
+    }
+}
+
+#[derive(Default)]
+struct Times(Vec<Duration>);
+
+impl Times {
+    async fn measure<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let began = Instant::now();
+        let done = work.await;
+        self.0.push(began.elapsed());
+        done
+    }
+
+    fn median_ms(&mut self) -> f64 {
+        self.0.sort();
+        self.0[self.0.len() / 2].as_secs_f64() * 1000.0
+    }
+}

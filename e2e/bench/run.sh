@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Builds Toolyard for release and measures it. Arguments name the benchmarks; with none, all run.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+cd "$root"
+# shellcheck source=deploy/prerequisites.sh
+source deploy/prerequisites.sh
+
+install_prerequisites python3:python3 venv:python3-venv npm:npm
+export TOOLYARD_E2E_ROOT=$root
+export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
+e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
+cargo build --locked --release --workspace --bins
+exec "${CARGO_TARGET_DIR:-target}/release/bench" "$@"

@@ -1,0 +1,227 @@
+//! A plain MCP client over HTTP, which also checks every result's envelope.
+
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use reqwest::{Method, RequestBuilder};
+use serde_json::{Value, json};
+
+use crate::eventually;
+
+/// When real clients hang up.
+const CLIENT_DEADLINE: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Client {
+    http: reqwest::Client,
+    pub port: u16,
+    pub token: Option<String>,
+}
+
+/// A tool's `structuredContent`.
+#[derive(Debug, Clone)]
+pub struct Answer {
+    structured: Value,
+    pub text: String,
+}
+
+impl Deref for Answer {
+    type Target = Value;
+
+    fn deref(&self) -> &Value {
+        &self.structured
+    }
+}
+
+impl Answer {
+    fn from_result(result: &Value) -> Self {
+        let answer = Self {
+            structured: result["structuredContent"].clone(),
+            text: result["content"][0]["text"].as_str().unwrap().to_owned(),
+        };
+        assert_eq!(result["isError"], !answer.is_ok());
+        assert_eq!(answer.is_ok(), answer["data"].get("code").is_none(), "{}", answer.summary());
+        assert!(answer.get("exitCode").is_some() && answer["truncated"].is_boolean());
+        assert!(
+            answer.text.starts_with(answer.summary()) && answer.text.ends_with(answer.stderr()),
+            "the text form is incomplete"
+        );
+        answer
+    }
+
+    pub fn is_ok(&self) -> bool {
+        self["ok"].as_bool().unwrap()
+    }
+
+    pub fn summary(&self) -> &str {
+        self["summary"].as_str().unwrap()
+    }
+
+    pub fn stdout(&self) -> &str {
+        self["stdout"].as_str().unwrap_or_default()
+    }
+
+    pub fn stderr(&self) -> &str {
+        self["stderr"].as_str().unwrap_or_default()
+    }
+
+    pub fn data(&self) -> &Value {
+        &self["data"]
+    }
+
+    pub fn code(&self) -> &str {
+        self.data()["code"].as_str().unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn job_id(&self) -> String {
+        let id = self.data().get("job_id").or(self.data().get("id")).and_then(Value::as_str);
+        id.unwrap_or_else(|| panic!("no job id in: {}", self.summary())).to_owned()
+    }
+
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert!(self.is_ok(), "{}", self.text);
+        self
+    }
+
+    /// Asserts the error's code, and that its summary says each of `words`.
+    #[track_caller]
+    pub fn failed(self, code: &str, words: &[&str]) -> Self {
+        assert_eq!(self.code(), code, "{}", self.summary());
+        assert!(words.iter().all(|word| self.summary().contains(word)), "{words:?} not in: {}", self.summary());
+        self
+    }
+}
+
+/// The JSON-RPC messages of a body, which is JSON or an event stream.
+pub fn messages_in(body: &str) -> Vec<Value> {
+    let events = body.lines().filter_map(|line| serde_json::from_str(line.strip_prefix("data:")?).ok());
+    serde_json::from_str(body).map_or_else(|_| events.collect(), |message| vec![message])
+}
+
+impl Client {
+    pub fn new(port: u16, token: Option<String>) -> Self {
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).redirect(reqwest::redirect::Policy::none());
+        Self { http: http.timeout(CLIENT_DEADLINE).build().unwrap(), port, token }
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("http://127.0.0.1:{}{path}", self.port)
+    }
+
+    /// With no header of ours.
+    pub fn bare(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, self.url(path))
+    }
+
+    /// With the token and the content types, but no protocol version.
+    pub fn post(&self, path: &str) -> RequestBuilder {
+        let request = self.bare(Method::POST, path).header("content-type", "application/json");
+        self.token
+            .iter()
+            .fold(request.header("accept", "application/json, text/event-stream"), RequestBuilder::bearer_auth)
+    }
+
+    pub async fn try_rpc(&self, path: &str, method: &str, params: Value) -> reqwest::Result<Value> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1000);
+        let message = json!({ "jsonrpc": "2.0", "id": NEXT_ID.fetch_add(1, Ordering::Relaxed), "method": method, "params": params });
+        let body =
+            self.post(path).header("mcp-protocol-version", "2025-06-18").json(&message).send().await?.text().await?;
+        Ok(messages_in(&body).pop().unwrap_or_else(|| panic!("no message in {body:?}")))
+    }
+
+    pub async fn rpc(&self, path: &str, method: &str, params: Value) -> Value {
+        self.try_rpc(path, method, params).await.unwrap()
+    }
+
+    pub async fn try_call(&self, tool: &str, arguments: Value) -> reqwest::Result<Answer> {
+        let reply = self.try_rpc("/mcp", "tools/call", json!({ "name": tool, "arguments": arguments })).await?;
+        Ok(Answer::from_result(reply.get("result").unwrap_or_else(|| panic!("{tool}: {reply}"))))
+    }
+
+    pub async fn call(&self, tool: &str, arguments: Value) -> Answer {
+        self.try_call(tool, arguments).await.unwrap()
+    }
+
+    pub async fn ok(&self, tool: &str, arguments: Value) -> Answer {
+        self.call(tool, arguments).await.succeeded()
+    }
+
+    pub async fn exec(&self, command: &str) -> Answer {
+        self.call("devbox_exec", json!({ "command": command })).await
+    }
+
+    /// The stdout of a command that must succeed.
+    pub async fn sh(&self, command: &str) -> String {
+        self.exec(command).await.succeeded().stdout().to_owned()
+    }
+
+    pub async fn write(&self, path: &str, content: &str) {
+        self.ok("devbox_write_file", json!({ "path": path, "content": content })).await;
+    }
+
+    pub async fn bytes(&self, path: &str) -> Vec<u8> {
+        let read = self.ok("devbox_read_large_file", json!({ "path": path, "max_bytes": 4_000_000 })).await;
+        BASE64_STANDARD.decode(read.data()["content_base64"].as_str().unwrap()).unwrap()
+    }
+
+    pub async fn await_file(&self, path: &str) {
+        let waited = self.ok("devbox_wait_for_file", json!({ "path": path, "min_bytes": 1, "poll_ms": 50 })).await;
+        assert_eq!(waited.data()["conditionMet"], true, "{path} did not appear");
+    }
+
+    pub async fn start_job(&self, command: &str) -> String {
+        self.ok("devbox_exec_start", json!({ "command": command })).await.job_id()
+    }
+
+    pub async fn job(&self, id: &str) -> Value {
+        self.ok("devbox_job_status", json!({ "job_id": id })).await.data().clone()
+    }
+
+    /// The job's record once it has ended. Outages on the way are waited out.
+    pub async fn finished(&self, id: &str) -> Value {
+        eventually("a job to end", async || {
+            let answer = self.try_call("devbox_job_status", json!({ "job_id": id, "wait_seconds": 30 })).await;
+            let answer = answer.map_err(|error| error.to_string())?;
+            if answer.data()["completedAtUtc"].is_string() {
+                Ok(answer.data().clone())
+            } else {
+                Err(answer.summary().to_owned())
+            }
+        })
+        .await
+    }
+
+    pub async fn await_status(&self, id: &str, status: &str) -> Value {
+        eventually(status, async || {
+            let job = self.call("devbox_job_status", json!({ "job_id": id })).await.data().clone();
+            if job["status"] == status { Ok(job) } else { Err(job) }
+        })
+        .await
+    }
+
+    pub async fn logs(&self, id: &str) -> Value {
+        self.ok("devbox_job_logs", json!({ "job_id": id, "max_chars": 100_000 })).await.data().clone()
+    }
+
+    pub async fn await_output(&self, id: &str, text: &str) {
+        eventually(text, async || {
+            let logs = self.call("devbox_job_logs", json!({ "job_id": id })).await.data().clone();
+            if logs["stdout"].as_str().is_some_and(|stdout| stdout.contains(text)) { Ok(()) } else { Err(logs) }
+        })
+        .await;
+    }
+
+    pub async fn ready_with(&self, workers: u64) -> Result<(), String> {
+        let response = self.bare(Method::GET, "/readyz").send().await.map_err(|error| error.to_string())?;
+        let state: Value = response.json().await.map_err(|error| error.to_string())?;
+        if state["ok"] == true && state["workers"] == workers { Ok(()) } else { Err(state.to_string()) }
+    }
+
+    pub async fn await_workers(&self, workers: u64) {
+        eventually("the workers", async || self.ready_with(workers).await).await;
+    }
+}

@@ -1,0 +1,132 @@
+//! A real Postgres and a real NATS on loopback, as an operator would provide them.
+
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use nix::sys::signal::Signal;
+use nix::unistd::geteuid;
+
+use crate::{Process, descendants, is_alive, signal, until};
+
+/// Below the range of outgoing connections, so that a port stays free while its server restarts.
+pub fn free_port() -> u16 {
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| AtomicU16::new(rand::random_range(10_000..30_000)));
+    let mut candidates = std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed));
+    candidates.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+}
+
+pub struct Postgres {
+    pub process: Process,
+    pub port: u16,
+}
+
+impl Postgres {
+    pub async fn start(folder: &Path) -> Self {
+        Self::start_with(folder, &[]).await
+    }
+
+    pub async fn start_with(folder: &Path, settings: &[String]) -> Self {
+        let (data, port) = (folder.join("postgres"), free_port());
+        std::fs::create_dir(&data).unwrap();
+        if let Some(account) = Self::account() {
+            std::os::unix::fs::chown(&data, Some(account), Some(account)).unwrap();
+        }
+        let mut initdb = Self::program("initdb");
+        initdb.arg("-D").arg(&data).args(["-U", "toolyard", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"]);
+        let mut initdb = Process::start(initdb, &folder.join("initdb.log"));
+        assert!(initdb.exit().await.success());
+        let mut postgres = Self::program("postgres");
+        postgres.arg("-D").arg(&data).args(["-h", "127.0.0.1", "-k", "", "-p", &port.to_string()]);
+        postgres.args(settings.iter().flat_map(|setting| ["-c", setting]));
+        let rig =
+            Self { process: Process::start(postgres, &folder.join("postgres.log")).stopped_by(Signal::SIGQUIT), port };
+        rig.ready().await;
+        rig
+    }
+
+    /// Postgres refuses to run as root.
+    pub fn account() -> Option<u32> {
+        geteuid().is_root().then_some(65534)
+    }
+
+    fn program(name: &str) -> Command {
+        let debian = (13..=30).rev().map(|major| PathBuf::from(format!("/usr/lib/postgresql/{major}/bin/{name}")));
+        let mut command = Command::new(debian.into_iter().find(|path| path.exists()).unwrap_or_else(|| name.into()));
+        if let Some(account) = Self::account() {
+            command.uid(account).gid(account);
+        }
+        command.current_dir("/");
+        command
+    }
+
+    pub fn url(&self) -> String {
+        Self::url_at(self.port)
+    }
+
+    pub fn url_at(port: u16) -> String {
+        format!("postgres://toolyard@127.0.0.1:{port}/postgres")
+    }
+
+    pub async fn ready(&self) {
+        until("Postgres", async || self.try_sql("SELECT 1").await.is_ok()).await;
+    }
+
+    pub async fn try_sql(&self, sql: &str) -> Result<String, String> {
+        let mut psql = tokio::process::Command::from(Self::program("psql"));
+        let output = psql.args([&self.url(), "-XAtq", "-v", "ON_ERROR_STOP=1", "-c", sql]).output().await.unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+    }
+
+    pub async fn sql(&self, sql: &str) -> String {
+        self.try_sql(sql).await.unwrap()
+    }
+
+    /// Signals the server and each of its processes.
+    pub fn signal_all(&mut self, which: Signal) -> Vec<u32> {
+        // Stopped first, so that it starts no process that would be missed.
+        self.process.signal(Signal::SIGSTOP);
+        let children = descendants(self.process.pid());
+        children.iter().for_each(|pid| signal(*pid, which));
+        self.process.signal(which);
+        children
+    }
+
+    pub async fn kill(&mut self) {
+        let children = self.signal_all(Signal::SIGKILL);
+        self.process.kill();
+        until("Postgres to be gone", async || !children.iter().any(|pid| is_alive(*pid))).await;
+    }
+
+    pub async fn restart(&mut self) {
+        self.process.restart(&[]);
+        self.ready().await;
+    }
+}
+
+pub struct Nats {
+    pub process: Process,
+    pub port: u16,
+}
+
+impl Nats {
+    pub async fn start(folder: &Path, config: Option<&Path>) -> Self {
+        let port = free_port();
+        let debian = Path::new("/usr/sbin/nats-server");
+        let mut command = Command::new(if debian.exists() { debian } else { Path::new("nats-server") });
+        command
+            .args(["-a", "127.0.0.1", "-p", &port.to_string()])
+            .args(config.iter().flat_map(|config| [Path::new("-c"), config]));
+        let process = Process::start(command, &folder.join("nats.log"));
+        until("NATS", async || tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
+        Self { process, port }
+    }
+
+    pub fn url(&self) -> String {
+        format!("nats://127.0.0.1:{}", self.port)
+    }
+}

@@ -1,0 +1,189 @@
+//! Toolyard as it is run: one `serve`, or a process for each service.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use nix::sys::signal::Signal;
+use tempfile::TempDir;
+
+use crate::{Client, Nats, Postgres, Process, binary, descendants, eventually, free_port, signal};
+
+pub type Settings<'a> = &'a [(&'a str, &'a str)];
+
+/// A scratch folder that serves as the current folder and the home of all that a test starts.
+pub struct Folder(TempDir);
+
+impl Default for Folder {
+    fn default() -> Self {
+        let permissions = fs::Permissions::from_mode(0o755);
+        let folder = tempfile::Builder::new().prefix("toolyard-e2e-").permissions(permissions).tempdir().unwrap();
+        fs::create_dir(folder.path().join("home")).unwrap();
+        Self(folder)
+    }
+}
+
+impl Folder {
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn join(&self, name: &str) -> PathBuf {
+        self.path().join(name)
+    }
+
+    pub fn environment(&self) -> Vec<(&'static str, std::ffi::OsString)> {
+        let path = std::env::var_os("PATH").unwrap();
+        vec![("PATH", path), ("HOME", self.join("home").into()), ("TOOLYARD_DATA_DIR", self.join("data").into())]
+    }
+
+    pub fn toolyard(&self, arguments: &[&str], settings: Settings) -> Command {
+        let mut command = Command::new(binary());
+        command
+            .args(arguments)
+            .current_dir(self.path())
+            .env_clear()
+            .envs(self.environment())
+            .envs(settings.iter().copied());
+        command
+    }
+
+    /// Runs a command that ends by itself.
+    pub async fn run(&self, arguments: &[&str], settings: Settings<'_>) -> Output {
+        let output = tokio::process::Command::from(self.toolyard(arguments, settings)).kill_on_drop(true).output();
+        tokio::time::timeout(crate::PATIENCE, output).await.expect("it did not end").unwrap()
+    }
+
+    /// The living runners of every data directory in here.
+    pub fn runners(&self) -> Vec<u32> {
+        let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let states = entries(self.path().to_owned()).flat_map(|data| entries(data.join("runners")));
+        let is_held = |state: &PathBuf| {
+            fs::File::open(state.join("runner.lock")).is_ok_and(|lock| lock.try_lock_shared().is_err())
+        };
+        states
+            .filter(is_held)
+            .filter_map(|state| fs::read_link(state.join("runner.pid")).ok()?.to_str()?.parse().ok())
+            .collect()
+    }
+}
+
+impl Drop for Folder {
+    /// Runners outlive their servers by design.
+    fn drop(&mut self) {
+        for runner in self.runners() {
+            signal(runner, Signal::SIGSTOP);
+            descendants(runner).into_iter().chain([runner]).for_each(|pid| signal(pid, Signal::SIGKILL));
+        }
+    }
+}
+
+/// `toolyard serve`, with its private Postgres and NATS.
+pub struct Server {
+    pub client: Client,
+    pub process: Process,
+    pub folder: Folder,
+}
+
+impl Server {
+    pub async fn start(settings: Settings<'_>) -> Self {
+        Self::start_in(Folder::default(), settings, |_| {}).await
+    }
+
+    /// The server of a test that every back end must pass. Such a test sees the workspace only through the tools.
+    pub async fn for_suite(settings: Settings<'_>) -> Self {
+        let backend = std::env::var("TOOLYARD_E2E_BACKEND").unwrap_or_else(|_| "host".to_owned());
+        Self::start(&[&[("DEVBOX_RUNTIME_MODE", backend.as_str())], settings].concat()).await
+    }
+
+    pub async fn start_in(folder: Folder, settings: Settings<'_>, adjust: impl FnOnce(&mut Command)) -> Self {
+        let port = free_port();
+        let mut command = folder.toolyard(&["serve"], settings);
+        adjust(command.env("PORT", port.to_string()));
+        let mut server = Self {
+            client: Client::new(port, None),
+            process: Process::start(command, &folder.join("serve.log")),
+            folder,
+        };
+        server.ready().await;
+        let chosen = settings.iter().find(|(name, _)| *name == "TOOLYARD_TOKEN").map(|(_, token)| token.to_string());
+        server.client.token =
+            chosen.or_else(|| Some(fs::read_to_string(server.folder.join("data/token")).ok()?.trim().to_owned()));
+        server
+    }
+
+    /// The client keeps its token.
+    pub async fn restart(&mut self, changes: Settings<'_>) {
+        self.process.restart(changes);
+        self.ready().await;
+    }
+
+    async fn ready(&mut self) {
+        eventually("the server", async || {
+            assert!(!self.process.has_exited(), "the server has exited");
+            self.client.ready_with(1).await
+        })
+        .await;
+    }
+}
+
+/// The services apart, on a Postgres and a NATS of the test's own.
+pub struct Fleet {
+    pub client: Client,
+    pub gateway: Process,
+    pub executor: Process,
+    pub jobs: Process,
+    pub nats: Nats,
+    pub postgres: Postgres,
+    pub folder: Folder,
+    settings: Vec<(String, String)>,
+}
+
+impl Fleet {
+    pub const TOKEN: &str = "the-fleets-token";
+
+    /// One of each service, with the executor in the site `one`.
+    pub async fn start(settings: Settings<'_>) -> Self {
+        let folder = Folder::default();
+        let (postgres, nats) = tokio::join!(Postgres::start(folder.path()), Nats::start(folder.path(), None));
+        let url = nats.url();
+        let shared = [&[("NATS_URL", url.as_str())], settings].concat();
+        let (gateway, client) = folder.gateway(&shared);
+        let jobs = folder.jobs(&postgres.url(), &shared);
+        let executor = folder.executor("one", &shared);
+        let settings = shared.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        let fleet = Self { client, gateway, executor, jobs, nats, postgres, folder, settings };
+        fleet.client.await_workers(1).await;
+        fleet
+    }
+
+    /// What every process of the fleet is given, for starting more of them.
+    pub fn settings(&self) -> Vec<(&str, &str)> {
+        self.settings.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect()
+    }
+}
+
+impl Folder {
+    pub fn gateway(&self, settings: Settings) -> (Process, Client) {
+        let port = free_port();
+        let process =
+            self.service("gateway", &[("PORT", &port.to_string()), ("TOOLYARD_TOKEN", Fleet::TOKEN)], settings);
+        (process, Client::new(port, Some(Fleet::TOKEN.to_owned())))
+    }
+
+    pub fn jobs(&self, database_url: &str, settings: Settings) -> Process {
+        self.service("jobs", &[("DATABASE_URL", database_url)], settings)
+    }
+
+    /// Executors of one site share its data directory.
+    pub fn executor(&self, site: &str, settings: Settings) -> Process {
+        let data = self.join(&format!("site-{site}"));
+        self.service("executor", &[("TOOLYARD_SITE", site), ("TOOLYARD_DATA_DIR", data.to_str().unwrap())], settings)
+    }
+
+    fn service(&self, name: &str, own: Settings, settings: Settings) -> Process {
+        let log = (1..).map(|number| self.join(&format!("{name}-{number}.log"))).find(|log| !log.exists()).unwrap();
+        Process::start(self.toolyard(&[name], &[own, settings].concat()), &log)
+    }
+}

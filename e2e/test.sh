@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds Toolyard and tests it.
+#
+#   e2e/test.sh              the tiers that need no root, browser or container engine
+#   e2e/test.sh --all        every tier
+#   e2e/test.sh TIER...      those tiers
+#
+# What follows `--` goes to the test binary in place of the tier's own selection: e2e/test.sh host -- suite::edits
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cd "$root"
+# shellcheck source=deploy/prerequisites.sh
+source deploy/prerequisites.sh
+
+plain_tiers=(unit host)
+all_tiers=("${plain_tiers[@]}")
+
+tiers=()
+selection=()
+while [ $# -gt 0 ]; do
+  case $1 in
+    --all) tiers+=("${all_tiers[@]}") ;;
+    --) selection=("${@:2}") && break ;;
+    *)
+      if [[ " ${all_tiers[*]} " != *" $1 "* ]]; then
+        echo "There is no tier '$1'. The tiers are: ${all_tiers[*]}" >&2
+        exit 2
+      fi
+      tiers+=("$1")
+      ;;
+  esac
+  shift
+done
+[ ${#tiers[@]} -gt 0 ] || tiers=("${plain_tiers[@]}")
+
+install_prerequisites python3:python3 venv:python3-venv npm:npm
+export TOOLYARD_E2E_ROOT=$root
+export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
+
+# Most of a black-box test's time is spent waiting, so more of them run at once than there are cores.
+black_box() {
+  [ ${#selection[@]} = 0 ] || set -- "${selection[@]}"
+  cargo build --locked --workspace --bin toolyard
+  cargo test --locked --workspace --test e2e -- --test-threads "$(($(nproc) * 2 + 1))" "$@"
+}
+
+for tier in "${tiers[@]}"; do
+  echo "== $tier"
+  case $tier in
+    unit) cargo test --locked --workspace --lib -- "${selection[@]}" ;;
+    host)
+      e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
+      black_box suite:: host::
+      ;;
+  esac
+done

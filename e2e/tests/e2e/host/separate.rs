@@ -1,0 +1,130 @@
+//! Each service in its own process.
+
+use futures::future::join_all;
+use nix::sys::signal::Signal;
+use serde_json::json;
+use toolyard_e2e::{Fleet, Folder, Postgres, eventually, is_alive, signal, until};
+
+use crate::suite::run_sdk;
+use crate::{UNTIL_GO, assert_has};
+
+#[tokio::test]
+async fn the_sdks_finish_a_coding_task() {
+    let fleet = Fleet::start(&[]).await;
+    for sdk in ["python", "typescript"] {
+        run_sdk(&fleet.folder, Some(&fleet.client), sdk, "task").await;
+    }
+}
+
+#[tokio::test]
+async fn a_missing_service_is_named_and_nothing_is_left_to_run_later() {
+    let mut fleet = Fleet::start(&[]).await;
+    let client = fleet.client.clone();
+    // First with no workspace yet, then with one that is placed.
+    for _ in 0..2 {
+        fleet.executor.kill();
+        for tool in ["devbox_exec", "devbox_exec_start", "host_exec"] {
+            client
+                .call(tool, json!({ "command": "touch ran" }))
+                .await
+                .failed("NO_WORKER", &["No worker is online", "toolyard executor"]);
+        }
+        assert_has!(client.ok("devbox_status", json!({})).await.data(), { "status": "unavailable", "workers": [] });
+        fleet.executor.restart(&[]);
+        client.await_workers(1).await;
+        assert_eq!(client.sh("ls").await, "");
+    }
+    assert_has!(client.ok("devbox_job_list", json!({})).await.data(), { "jobs": [] });
+
+    fleet.jobs.kill();
+    client.call("devbox_job_list", json!({})).await.failed("UNAVAILABLE", &["toolyard jobs"]);
+    assert!(client.ready_with(1).await.is_err());
+    assert_eq!(client.sh("echo no database on the way").await, "no database on the way\n");
+    fleet.nats.process.kill();
+    eventually("the outage to be noticed", async || {
+        let answer = client.call("devbox_list_files", json!({})).await;
+        if answer.summary().contains("NATS cannot be reached") { Ok(()) } else { Err(answer) }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_runner_outlives_its_executor_and_is_adopted() {
+    let mut fleet = Fleet::start(&[]).await;
+    let client = fleet.client.clone();
+    let job = client.start_job(&format!("echo job >> mark; {UNTIL_GO}; seq 100000; echo x > ended")).await;
+    client.await_file("mark").await;
+    let runners = fleet.folder.runners();
+    let kill = async {
+        client.await_file("foreground").await;
+        fleet.executor.kill();
+    };
+    let command = format!("echo once >> foreground; {UNTIL_GO}; echo done");
+    let (lost, ()) = tokio::join!(client.exec(&command), kill);
+    let lost = lost.failed("OUTCOME_UNKNOWN", &["may have run"]);
+
+    // The job ends while there is no executor at all.
+    let workspace = fleet.folder.join("site-one/workspace");
+    std::fs::write(workspace.join("go"), "").unwrap();
+    until("the job to end", async || workspace.join("ended").exists()).await;
+    fleet.executor.restart(&[]);
+    assert_has!(client.finished(&job).await["logs"]["stdout"], { "totalBytes": 588_895 });
+    assert_has!(client.finished(&lost.job_id()).await, { "status": "succeeded" });
+    assert_has!(client.logs(&lost.job_id()).await, { "stdout": "done\n" });
+    assert_eq!(client.sh("cat mark foreground").await, "job\nonce\n");
+    assert_eq!(fleet.folder.runners(), runners);
+}
+
+#[tokio::test]
+async fn a_runner_that_dies_or_hangs_interrupts_its_jobs_and_leaves_no_process() {
+    let fleet = Fleet::start(&[("MCP_JOB_HEARTBEAT_MS", "200"), ("MCP_JOB_ORPHAN_STALE_MS", "5000")]).await;
+    let client = &fleet.client;
+    for fault in [Signal::SIGKILL, Signal::SIGSTOP] {
+        let job =
+            client.start_job("echo once >> mark; (setsid sleep 600 & echo $! > escapee); echo began; sleep 600").await;
+        client.await_output(&job, "began").await;
+        let escapee = client.sh("cat escapee").await.trim().parse().unwrap();
+        signal(fleet.folder.runners()[0], fault);
+        assert_has!(client.finished(&job).await, { "status": "interrupted", "exitCode": null, "interrupted": true });
+        assert!(!is_alive(escapee));
+        assert_has!(client.logs(&job).await, { "stdout": "began\n" });
+        assert_eq!(client.sh("cat mark; rm mark").await, "once\n");
+    }
+}
+
+#[tokio::test]
+async fn a_runner_with_no_work_and_no_executor_exits() {
+    let mut fleet = Fleet::start(&[]).await;
+    fleet.client.sh("true").await;
+    fleet.executor.kill();
+    let began = std::time::Instant::now();
+    until("half of the runner's minute", async || began.elapsed().as_secs() >= 30 || fleet.folder.runners().is_empty())
+        .await;
+    assert_eq!(fleet.folder.runners().len(), 1, "it waits for a new executor first");
+    until("the runner to exit", async || fleet.folder.runners().is_empty()).await;
+}
+
+#[tokio::test]
+async fn an_empty_disk_cannot_pass_for_a_site() {
+    let mut fleet = Fleet::start(&[]).await;
+    fleet.executor.stop().await;
+    fleet.executor.restart(&[("TOOLYARD_DATA_DIR", fleet.folder.join("new-disk").to_str().unwrap())]);
+    assert!(!fleet.executor.exit().await.success());
+    assert!(fleet.executor.log().contains("registered from another data directory"));
+}
+
+#[tokio::test]
+async fn migrations_are_safe_together_and_tolerate_a_newer_schema() {
+    let folder = Folder::default();
+    let postgres = Postgres::start(folder.path()).await;
+    let url = postgres.url();
+    let migrate = async || {
+        let output = folder.run(&["migrate"], &[("DATABASE_URL", &url)]).await;
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    };
+    join_all((0..6).map(|_| migrate())).await;
+    assert_eq!(postgres.sql("SELECT count(*) FROM toolyard.lease_clock").await, "1");
+    assert_eq!(postgres.sql("SELECT count(*) FROM pg_tables WHERE schemaname = 'public'").await, "0");
+    postgres.sql("INSERT INTO toolyard._sqlx_migrations VALUES (9999, 'newer', now(), true, '', 0)").await;
+    migrate().await;
+}
