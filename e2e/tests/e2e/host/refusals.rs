@@ -24,7 +24,7 @@ async fn a_bad_message_names_its_fault() {
     assert_refused(post(call[..call.len() - 1].to_owned()), 400, -32700, "not valid JSON").await;
     assert_refused(post(String::new()), 400, -32700, "not valid JSON").await;
     assert_refused(client.post("/mcp").body(b"{\"jsonrpc\":\"\xFF\"}".to_vec()), 400, -32700, "not valid JSON").await;
-    assert_refused(post(call.replace("touch ran", r"touch ran \ud800")), 400, -32700, "not valid JSON").await;
+    assert_refused(post(call.replace("touch ran", r"touch ran \ud800")), 400, -32700, "hex escape").await;
     for not_a_request in
         ["{}", "7", "[]", r#"{"jsonrpc":"1.0","id":1,"method":"ping"}"#, r#"{"jsonrpc":"2.0","id":{},"method":"ping"}"#]
     {

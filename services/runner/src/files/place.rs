@@ -119,6 +119,7 @@ impl Place {
             near => format!("The nearest names in {} are: {}.", folder.display(), near.join(", ")),
         };
         let near: Vec<_> = near.iter().map(|name| folder.join(name).to_string_lossy().into_owned()).collect();
-        Failure::new(Code::NotFound, format!("{} does not exist. {hint}", self.shown)).with("nearest", near)
+        let part = if missing == self.path { String::new() } else { format!(", nor does {}", missing.display()) };
+        Failure::new(Code::NotFound, format!("{} does not exist{part}. {hint}", self.shown)).with("nearest", near)
     }
 }
