@@ -13,7 +13,7 @@ cd "$root"
 source deploy/prerequisites.sh
 
 plain_tiers=(unit host)
-all_tiers=("${plain_tiers[@]}")
+all_tiers=("${plain_tiers[@]}" faults)
 
 tiers=()
 selection=()
@@ -50,7 +50,9 @@ for tier in "${tiers[@]}"; do
     unit) cargo test --locked --workspace --lib -- "${selection[@]}" ;;
     host)
       e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
+      install_missing openssl:openssl
       black_box suite:: host::
       ;;
+    faults) black_box faults:: --show-output ;;
   esac
 done

@@ -3,6 +3,7 @@
 #![expect(clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
 mod flood;
+mod jobs;
 mod latency;
 
 use std::process::ExitCode;
@@ -18,6 +19,12 @@ async fn main() -> ExitCode {
     }
     if is_wanted("flood") {
         flood::run(&mut report).await;
+    }
+    if is_wanted("throughput") {
+        jobs::throughput(&mut report).await;
+    }
+    if is_wanted("history") {
+        jobs::history(&mut report).await;
     }
     assert!(report.targets > 0, "no benchmark has such a name");
     println!("\n{} of {} targets met", report.targets - report.missed, report.targets);

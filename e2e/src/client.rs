@@ -177,6 +177,11 @@ impl Client {
         self.ok("devbox_exec_start", json!({ "command": command })).await.job_id()
     }
 
+    /// `devbox_job_submit` in the task `t`.
+    pub async fn submit(&self, operation: &str, command: &str) -> Answer {
+        self.call("devbox_job_submit", json!({ "task_id": "t", "operation_id": operation, "command": command })).await
+    }
+
     pub async fn job(&self, id: &str) -> Value {
         self.ok("devbox_job_status", json!({ "job_id": id })).await.data().clone()
     }

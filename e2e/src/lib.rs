@@ -4,6 +4,7 @@
 
 mod client;
 mod process;
+mod proxy;
 mod rigs;
 mod stack;
 
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use crate::client::{Answer, Client, messages_in};
 pub use crate::process::{Process, descendants, is_alive, resident_kib, signal};
+pub use crate::proxy::{Line, Proxy};
 pub use crate::rigs::{Nats, Postgres, free_port};
 pub use crate::stack::{Fleet, Folder, Server};
 

@@ -114,7 +114,7 @@ pub struct Nats {
 }
 
 impl Nats {
-    pub async fn start(folder: &Path, config: Option<&Path>) -> Self {
+    pub async fn start(folder: &Path, config: Option<PathBuf>) -> Self {
         let port = free_port();
         let debian = Path::new("/usr/sbin/nats-server");
         let mut command = Command::new(if debian.exists() { debian } else { Path::new("nats-server") });

@@ -51,14 +51,31 @@ impl Folder {
 
     /// Runs a command that ends by itself.
     pub async fn run(&self, arguments: &[&str], settings: Settings<'_>) -> Output {
-        let output = tokio::process::Command::from(self.toolyard(arguments, settings)).kill_on_drop(true).output();
+        let output = tokio::process::Command::from(self.toolyard(arguments, settings))
+            .stdin(std::process::Stdio::null())
+            .kill_on_drop(true)
+            .output();
         tokio::time::timeout(crate::PATIENCE, output).await.expect("it did not end").unwrap()
+    }
+
+    /// What a command that must succeed prints.
+    pub async fn printed(&self, arguments: &[&str], settings: Settings<'_>) -> String {
+        let output = self.run(arguments, settings).await;
+        assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
     }
 
     /// The living runners of every data directory in here.
     pub fn runners(&self) -> Vec<u32> {
+        self.runners_in("")
+    }
+
+    /// Those of the data directories whose names end so.
+    pub fn runners_in(&self, name: &str) -> Vec<u32> {
         let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        let states = entries(self.path().to_owned()).flat_map(|data| entries(data.join("runners")));
+        let states = entries(self.path().to_owned())
+            .filter(|data| data.to_str().unwrap().ends_with(name))
+            .flat_map(|data| entries(data.join("runners")));
         let is_held = |state: &PathBuf| {
             fs::File::open(state.join("runner.lock")).is_ok_and(|lock| lock.try_lock_shared().is_err())
         };

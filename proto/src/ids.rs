@@ -101,6 +101,11 @@ impl OwnerId {
 }
 
 impl JobId {
+    /// The id of the one job that these names of its owner's stand for.
+    pub fn derived(sha256_hex: &str) -> Result<Self, InvalidId> {
+        format!("job-op-{sha256_hex}").parse()
+    }
+
     pub(crate) fn for_call(call: CallId, unix_ms: u64) -> Self {
         Self(format!("job-{unix_ms}-{}", &call.0.simple().to_string()[..12]))
     }

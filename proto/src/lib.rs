@@ -18,6 +18,9 @@ pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// The most log that one [`v1::LogPiece`] carries.
 pub const MAX_LOG_PIECE_BYTES: usize = 256 << 10;
 
+/// The most JSON that a checkpoint holds.
+pub const MAX_TASK_STATE_BYTES: usize = 65536;
+
 /// The workspace that a principal gets on first use.
 pub const DEFAULT_WORKSPACE: &str = "default";
 
@@ -65,7 +68,7 @@ impl v1::ToolCall {
 }
 
 impl v1::ResourceClass {
-    pub const ALL: [Self; 4] = [Self::Watch, Self::Light, Self::Heavy, Self::IoHeavy];
+    pub const ALL: [Self; 5] = [Self::Watch, Self::Light, Self::Heavy, Self::IoHeavy, Self::Service];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -73,11 +76,35 @@ impl v1::ResourceClass {
             Self::Heavy => "heavy",
             Self::IoHeavy => "io-heavy",
             Self::Watch => "watch",
+            Self::Service => "service",
         }
     }
 
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|class| class.name() == name)
+    }
+}
+
+impl v1::DiskPressure {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Normal => "normal",
+            Self::Warning => "warning",
+            Self::Critical => "critical",
+        }
+    }
+}
+
+impl v1::Workspace {
+    pub fn is_operators_default(&self) -> bool {
+        !self.host_seat && self.name == DEFAULT_WORKSPACE && self.owner == OwnerId::operator().to_string()
+    }
+}
+
+impl v1::WorkspaceReport {
+    /// Also true if that cannot be ruled out.
+    pub fn may_have_unsaved_work(&self) -> bool {
+        self.incomplete || self.repositories.iter().any(|repository| repository.dirty || repository.unpushed > 0)
     }
 }
 

@@ -80,6 +80,14 @@ impl Executor<'_> {
         self.subject("ping")
     }
 
+    pub fn inspect(self) -> Subject<Hold, WorkspaceReport> {
+        self.subject("inspect")
+    }
+
+    pub fn delete(self) -> Subject<DeleteWorkspace, Empty> {
+        self.subject("delete")
+    }
+
     pub fn wake(self) -> Subject<JobNotice> {
         self.subject("wake")
     }
@@ -97,6 +105,14 @@ pub fn overview() -> Subject<OverviewRequest, Overview> {
     Subject::new("svc.jobs.overview")
 }
 
+pub fn view() -> Subject<ViewRequest, JobView> {
+    Subject::new("svc.jobs.view")
+}
+
+pub fn admin() -> Subject<AdminRequest, AdminReply> {
+    Subject::new("svc.jobs.admin")
+}
+
 pub fn jobs_echo() -> Subject<Empty, Empty> {
     Subject::new("svc.jobs.echo")
 }
@@ -108,6 +124,52 @@ pub fn job_changed() -> Subject<JobChanged> {
 /// A client's `notifications/cancelled`, passed to whichever gateway holds the request.
 pub fn request_cancelled() -> Subject<CancelCall> {
     Subject::new("svc.gateway.cancelled")
+}
+
+/// What a role's NATS user may publish and subscribe to. A new subject above needs its place here.
+pub struct Permissions {
+    pub publish: Vec<String>,
+    pub subscribe: Vec<String>,
+}
+
+impl Permissions {
+    pub fn gateway() -> Self {
+        let publish = [
+            "svc.jobs.call",
+            "svc.jobs.place",
+            "svc.jobs.overview",
+            "svc.jobs.view",
+            "svc.gateway.*",
+            "site.*.executor.*.call",
+            "site.*.executor.*.cancel",
+        ];
+        Self::of_service("gateway", &publish, &["svc.gateway.*"])
+    }
+
+    pub fn jobs() -> Self {
+        let publish = [
+            "svc.jobs.echo",
+            "svc.jobs.changed",
+            "site.*.executor.*.ping",
+            "site.*.executor.*.wake",
+            "site.*.executor.*.inspect",
+            "site.*.executor.*.delete",
+        ];
+        Self::of_service("jobs", &publish, &["svc.jobs.*", "site.*.jobs.*"])
+    }
+
+    pub fn site(site: &SiteId) -> Self {
+        Self { publish: vec![format!("site.{site}.>")], subscribe: vec![format!("site.{site}.>")] }
+    }
+
+    /// A service may answer anyone, but listen only in its own inboxes.
+    fn of_service(name: &str, publish: &[&str], subscribe: &[&str]) -> Self {
+        let with = |subjects: &[&str], inboxes: String| {
+            let inboxes = ["reply", "stream"].map(|kind| format!("*.*.{kind}.{inboxes}"));
+            subjects.iter().map(|subject| subject.to_string()).chain(inboxes).collect()
+        };
+        Self { publish: with(publish, ">".to_owned()), subscribe: with(subscribe, format!("{name}.>")) }
+    }
 }
 
 pub fn realm(subject: &str) -> &str {

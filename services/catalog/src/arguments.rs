@@ -8,6 +8,17 @@ use toolyard_proto::v1::ToolCall;
 
 use crate::{Failure, JsonObject, excerpt, nearest};
 
+/// Other tools' names for our arguments. Ignoring one would run in the wrong folder, or overwrite a file.
+const MISLEADING: &[(&str, &str)] = &[
+    ("cwd", "working_dir"),
+    ("dir", "working_dir"),
+    ("directory", "working_dir"),
+    ("workdir", "working_dir"),
+    ("workingDir", "working_dir"),
+    ("working_directory", "working_dir"),
+    ("mode", "append"),
+];
+
 #[derive(Debug)]
 pub struct Checked {
     /// Of the right types, in range, and with defaults filled in.
@@ -90,6 +101,12 @@ impl Rules {
         if let Some((path, rule)) = missing {
             let hint = ignored.first().map(|name| format!(" {}", self.unknown(name))).unwrap_or_default();
             return Err(refusal(&path, format!("`{path}` is required: {}.{hint}", rule.expectation())));
+        }
+        let has = |name: &str| self.properties.iter().any(|property| property.name == name);
+        if let Some((stray, meant)) =
+            MISLEADING.iter().find(|(stray, meant)| ignored.iter().any(|name| name == stray) && has(meant))
+        {
+            return Err(refusal(stray, format!("`{stray}` is not an argument; did you mean `{meant}`?")));
         }
         match ignored.first() {
             Some(name) if strict => Err(refusal(name, self.unknown(name))),
@@ -318,7 +335,7 @@ mod tests {
 
     #[test]
     fn unknown_arguments_are_reported_and_only_strict_tools_refuse_them() {
-        assert_eq!(check("devbox_exec", json!({ "command": "ls", "cwd": "/", "x": null })).unwrap().ignored, ["cwd"]);
+        assert_eq!(check("devbox_exec", json!({ "command": "ls", "why": "/", "x": null })).unwrap().ignored, ["why"]);
         let edit = json!({ "path": "a", "edits": [{ "old_text": "a", "new_text": "b", "replaceAll": true }] });
         let message = check("devbox_edit_file", edit).unwrap_err().message;
         assert_eq!(message, "`edits[0].replaceAll` is not an argument; did you mean `replace_all`?");

@@ -44,6 +44,25 @@ pub(crate) fn classify(spec: &CommandSpec) -> ResourceClass {
     heaviest(programs(spec).iter().map(|words| classify_program(&words[0], &words[1..])))
 }
 
+/// Whether the command only looks and deletes.
+pub(crate) fn is_cleanup(spec: &CommandSpec) -> bool {
+    let cleans = |words: &Vec<String>| {
+        let words: Vec<_> = words.iter().map(String::as_str).collect();
+        match words.as_slice() {
+            ["find", rest @ ..] => !rest.iter().any(|word| word.starts_with("-exec") || word.starts_with("-fprint")),
+            ["rm" | "rmdir" | "unlink" | "cd" | "ls" | "du" | "df" | "sort" | "head" | "tail" | "pwd", ..]
+            | ["git" | "cargo" | "go" | "make", "clean", ..]
+            | ["npm" | "yarn" | "pip" | "pip3" | "uv", "cache", "clean" | "purge", ..]
+            | ["docker" | "podman", _, "prune", ..] => true,
+            _ => false,
+        }
+    };
+    let writes_by_redirection =
+        spec.shell_line.replace("2>&1", "").replace("> /dev/null", "").replace(">/dev/null", "").contains('>');
+    let programs = programs(spec);
+    !writes_by_redirection && !programs.is_empty() && programs.iter().all(cleans)
+}
+
 /// Each program that the command runs, by its bare name and with its arguments.
 fn programs(spec: &CommandSpec) -> Vec<Vec<String>> {
     let mut found = Vec::new();
@@ -206,6 +225,22 @@ mod tests {
                 expected,
                 "{line}"
             );
+        }
+    }
+
+    #[test]
+    fn cleaning_up_is_told_from_what_only_begins_like_it() {
+        let cleans = |line: &str| is_cleanup(&CommandSpec { shell_line: line.to_owned(), ..CommandSpec::default() });
+        for line in [
+            "rm -rf build",
+            "cd app && cargo clean 2>&1",
+            "du -sh * 2>/dev/null | sort -h",
+            "find . -name '*.o' -delete",
+        ] {
+            assert!(cleans(line), "{line}");
+        }
+        for line in ["rm -rf build && make", "ls -R / > list", "find . -exec cp {} {}.bak ';'", "git clone x", ""] {
+            assert!(!cleans(line), "{line}");
         }
     }
 

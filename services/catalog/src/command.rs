@@ -1,9 +1,10 @@
 //! From the arguments of the command tools to the one [`CommandSpec`] that runs.
 
-use toolyard_proto::v1::{CommandSpec, Keep, OutputShape, ResourceClass, ToolCall};
+use toolyard_proto::SiteId;
+use toolyard_proto::v1::{CommandSpec, DiskPressure, Keep, OutputShape, ResourceClass, ToolCall};
 
 use crate::args::{self, AsUser, ClassChoice, Launch, OutputMode, Program, Shaping, ShellLine};
-use crate::{Code, Failure, ToolId, arguments_of, classify, excerpt};
+use crate::{Code, Definition, Failure, JsonObject, ToolId, arguments_of, classify, excerpt};
 
 const DEFAULT_TIMEOUT_SECONDS: u32 = 7200;
 
@@ -28,15 +29,65 @@ pub fn foreground(tool: ToolId, call: &ToolCall) -> Result<Option<(CommandSpec, 
     Ok(Some((spec, shape(&shaping))))
 }
 
+/// The output options in a foreground tool's unchecked arguments. `None` for any other tool.
+pub fn output_shape(definition: &Definition, arguments: &JsonObject) -> Option<OutputShape> {
+    definition.input_schema["properties"].get("output_mode")?;
+    let checked = definition.check(arguments.clone()).ok()?;
+    serde_json::from_value(checked.arguments.into()).ok().as_ref().map(shape)
+}
+
 pub fn exec_start(call: &ToolCall) -> Result<CommandSpec, Failure> {
-    let args::ExecStart { line, launch, user, scheduling, read_only } = arguments_of(call)?;
+    let args::ExecStart { line, launch, user, scheduling, read_only, .. } = arguments_of(call)?;
     complete(CommandSpec { read_only, ..shell_line(line) }, launch, user, scheduling.resource_class)
 }
 
 pub fn run_program_start(call: &ToolCall) -> Result<CommandSpec, Failure> {
-    let args::RunProgramStart { program, launch, user, scheduling, input } = arguments_of(call)?;
+    let args::RunProgramStart { program, launch, user, scheduling, input, .. } = arguments_of(call)?;
     let spec = CommandSpec { input: input.unwrap_or_default(), ..bare_program(program)? };
     complete(spec, launch, user, scheduling.resource_class)
+}
+
+pub fn job_submit(args: args::JobSubmit) -> Result<CommandSpec, Failure> {
+    let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
+    let spec = match (given(args.command), given(args.program)) {
+        (Some(command), None) if args.args.is_empty() && args.input.is_none() => shell_line(ShellLine { command }),
+        (Some(_), None) => return Err(Failure::invalid("`args` and `input` go only with `program`.")),
+        (None, Some(program)) => {
+            CommandSpec { input: args.input.unwrap_or_default(), ..bare_program(Program { program, args: args.args })? }
+        }
+        _ => return Err(Failure::invalid("Give exactly one of `command` and `program`.")),
+    };
+    let spec = CommandSpec { read_only: args.read_only, ..spec };
+    complete(spec, args.launch, AsUser { user: None }, args.scheduling.resource_class)
+}
+
+/// Whether the command can be expected to use no more disk.
+pub fn needs_no_space(spec: &CommandSpec) -> bool {
+    spec.read_only || classify::is_cleanup(spec)
+}
+
+/// A disk that is nearly full takes no heavy work, except to clean up.
+pub fn fits_disk(spec: &CommandSpec, pressure: DiskPressure, free_bytes: u64) -> Result<(), Failure> {
+    let is_weighted = matches!(spec.resource_class(), ResourceClass::Heavy | ResourceClass::IoHeavy);
+    if pressure != DiskPressure::Critical || !is_weighted || needs_no_space(spec) {
+        return Ok(());
+    }
+    let recovery = "Free some space first: rm, git clean and cache cleaning still run.";
+    Err(Failure::new(Code::DiskPressure, format!("The worker's disk has only {free_bytes} bytes free. {recovery}"))
+        .with("diskPressure", pressure.name())
+        .with("freeBytes", free_bytes)
+        .with("resourceClass", spec.resource_class().name())
+        .with("recovery", recovery))
+}
+
+pub fn site_draining(site: &SiteId) -> Failure {
+    let advice = "Its jobs will finish and its files can be reached. Try again later, or create a workspace elsewhere.";
+    Failure::new(Code::SiteDraining, format!("The site {site} is being drained, so nothing was started. {advice}"))
+}
+
+/// What a job's record calls this kind of command.
+pub fn mode(spec: &CommandSpec) -> &'static str {
+    if spec.program.is_empty() { "shell" } else { "program" }
 }
 
 /// The command as a person would type it.
@@ -89,7 +140,11 @@ fn complete(mut spec: CommandSpec, launch: Launch, user: AsUser, class: ClassCho
         ClassChoice::Light => ResourceClass::Light,
         ClassChoice::Heavy => ResourceClass::Heavy,
         ClassChoice::IoHeavy => ResourceClass::IoHeavy,
+        ClassChoice::Service => ResourceClass::Service,
     };
+    if class == ResourceClass::Service {
+        spec.timeout_seconds = 0;
+    }
     spec.set_resource_class(class);
     Ok(spec)
 }

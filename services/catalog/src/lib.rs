@@ -3,9 +3,11 @@
 
 pub mod args;
 mod arguments;
+pub mod capture;
 mod classify;
 mod codes;
 pub mod command;
+pub mod command_result;
 mod envelope;
 mod reference;
 mod schema;

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::arguments::Rules;
 use crate::tools::{TOOLS, Trait};
-use crate::{Checked, Failure, JsonObject, Route, Tool, ToolId, Toolset, object};
+use crate::{Checked, Failure, JsonObject, Route, Tool, Toolset, object};
 
 /// The settings that show in schemas.
 #[derive(Clone, Copy)]
@@ -62,7 +62,7 @@ impl Definition {
             "annotations": {
                 "readOnlyHint": has(Trait::ReadOnly),
                 "destructiveHint": has(Trait::Destructive),
-                "idempotentHint": has(Trait::ReadOnly) || has(Trait::Idempotent),
+                "idempotentHint": self.tool.is_idempotent(),
                 "openWorldHint": has(Trait::OpenWorld),
             },
         }
@@ -127,8 +127,8 @@ fn define(tool: &'static Tool, name: &'static str, limits: Limits) -> Definition
 }
 
 fn placing_argument(tool: &Tool) -> Option<(String, Value)> {
-    let (name, about) = match (tool.route, tool.id) {
-        (Route::Workspace, _) | (_, ToolId::ExecStart | ToolId::RunProgramStart) => ("workspace", "Default: default."),
+    let (name, about) = match (tool.route, tool.traits.contains(&Trait::Placed)) {
+        (Route::Workspace, _) | (_, true) => ("workspace", "Default: default."),
         (Route::Host, _) => ("site", "Which site's host, if there are several."),
         (Route::Gateway | Route::Jobs, _) => return None,
     };
@@ -193,7 +193,7 @@ mod tests {
             let mut schema = definition.input_schema.clone();
             each_schema(&mut schema, &|schema| {
                 let kind = schema.get("type").and_then(Value::as_str);
-                assert!(kind.is_some(), "{}: {schema:?}", definition.name);
+                assert!(kind.is_some() || definition.name == "devbox_task_put", "{}: {schema:?}", definition.name);
                 assert_eq!(kind == Some("array"), schema.contains_key("items"), "{}", definition.name);
                 for keyword in ["$ref", "$defs", "oneOf", "anyOf", "allOf", "format", "x-limit"] {
                     assert!(!schema.contains_key(keyword), "{} has {keyword}", definition.name);

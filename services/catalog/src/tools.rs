@@ -13,6 +13,7 @@ pub enum Scope {
     Exec,
     HostRead,
     HostExec,
+    Admin,
 }
 
 impl Scope {
@@ -22,6 +23,7 @@ impl Scope {
             Self::Exec => "mcp:devbox:exec",
             Self::HostRead => "mcp:host:read",
             Self::HostExec => "mcp:host:exec",
+            Self::Admin => "mcp:admin",
         }
     }
 
@@ -93,6 +95,8 @@ pub(crate) enum Trait {
     Idempotent,
     Destructive,
     OpenWorld,
+    /// Takes `workspace`, although the job service answers it.
+    Placed,
     /// Refuses unknown arguments, where other tools ignore them and say so.
     Strict,
     /// The text form has `data` on one line.
@@ -119,6 +123,10 @@ impl Tool {
 
     pub fn is_read_only(&self) -> bool {
         self.traits.contains(&Trait::ReadOnly)
+    }
+
+    pub fn is_idempotent(&self) -> bool {
+        self.is_read_only() || self.traits.contains(&Trait::Idempotent)
     }
 
     pub fn is_compact(&self) -> bool {
@@ -152,7 +160,7 @@ tools! {
     Status "devbox_status" (NoArguments) Read -> Workspace in [Admin] is [ReadOnly]
         "Report the workspace's folder and shell, the workers online and their load. Use it when calls fail or queue.";
 
-    Exec "devbox_exec" (Exec) Exec -> Workspace in [Core, Jobs] is [Destructive, OpenWorld]
+    Exec "devbox_exec" (KeyedExec) Exec -> Workspace in [Core, Jobs] is [Destructive, OpenWorld]
         "Run a shell line and return its output. Each call is a new shell with empty stdin. A command that is still \
          running when the call must return becomes a job: follow data.job_id with devbox_job_status.";
     ExecReadonly "devbox_exec_readonly" (Exec) Exec -> Workspace in [Jobs] is [ReadOnly, OpenWorld]
@@ -160,11 +168,16 @@ tools! {
          enforced.";
     RunProgram "devbox_run_program" (RunProgram) Exec -> Workspace in [Jobs] is [Destructive, OpenWorld]
         "Run an allowlisted program with a list of arguments and no shell, so nothing needs quoting.";
-    ExecStart "devbox_exec_start" (ExecStart) Exec -> Jobs in [Core, Jobs] is [Destructive, OpenWorld]
-        "Start a shell line as a durable job and return its id (data.id) at once. Use it for builds, test suites and \
-         servers.";
-    RunProgramStart "devbox_run_program_start" (RunProgramStart) Exec -> Jobs in [Jobs] is [Destructive, OpenWorld]
+    ExecStart "devbox_exec_start" (ExecStart) Exec -> Jobs in [Core, Jobs] is [Destructive, OpenWorld, Placed]
+        "Start a shell line as a durable job and return its id (data.id) at once. Use it for builds and test suites, \
+         and with resource_class \"service\" for servers.";
+    RunProgramStart "devbox_run_program_start" (RunProgramStart) Exec -> Jobs in [Jobs]
+        is [Destructive, OpenWorld, Placed]
         "Start an allowlisted program as a durable job, with optional stdin, and return its id (data.id) at once.";
+    JobSubmit "devbox_job_submit" (JobSubmit) Exec -> Jobs in [Jobs]
+        is [Destructive, Idempotent, OpenWorld, Placed, Compact]
+        "Start a job at most once for a task_id and operation_id. Repeating the call returns the first job, so a retry \
+         is always safe.";
     JobStatus "devbox_job_status" (JobStatus) Read -> Jobs in [Core, Jobs] is [ReadOnly]
         "Return a job's state and exit code. Give wait_seconds to wait for its end instead of polling.";
     JobLogs "devbox_job_logs" (JobLogs) Read -> Jobs in [Core, Jobs] is [ReadOnly]
@@ -175,6 +188,26 @@ tools! {
         "List your jobs with their commands. Use order \"newest\" to find recent work again.";
     Wait "devbox_wait" (Wait) Read -> Gateway in [Jobs] is [ReadOnly]
         "Sleep without running a command. To wait for a job, use devbox_job_status instead.";
+    TaskPut "devbox_task_put" (TaskPut) Exec -> Jobs in [Jobs] is [Destructive, Idempotent, Compact]
+        "Save a task's state as a checkpoint that a later chat can resume from, if you have its current revision.";
+    TaskGet "devbox_task_get" (TaskGet) Read -> Jobs in [Jobs] is [ReadOnly, Compact]
+        "Load a task's checkpoint and its revision.";
+    TaskList "devbox_task_list" (Page) Read -> Jobs in [Jobs] is [ReadOnly, Compact]
+        "List your tasks with their revisions.";
+
+    Workspace "devbox_workspace" (ManageWorkspace) Exec -> Jobs in [Core, Admin] is [Destructive, Strict]
+        "Create a workspace, to keep a piece of work apart, or delete one with all of its files. Creating one that \
+         exists updates its description.";
+    WorkspaceList "devbox_workspace_list" (NoArguments) Read -> Jobs in [Core, Admin] is [ReadOnly, Compact]
+        "List your workspaces with their repositories, unsaved work and recent jobs. Use it to find earlier work.";
+    Start "devbox_start" (NoArguments) Admin -> Workspace in [Admin] is [Idempotent]
+        "Start the workspace now. Any other call does so too.";
+    Stop "devbox_stop" (Forcible) Admin -> Workspace in [Admin] is [Destructive, Idempotent]
+        "Stop the workspace and keep its files. The next call starts it again.";
+    Restart "devbox_restart" (Forcible) Admin -> Workspace in [Admin] is [Destructive]
+        "Stop the workspace and start it again, keeping its files.";
+    Recreate "devbox_recreate" (Forcible) Admin -> Workspace in [Admin] is [Destructive]
+        "Replace what the workspace runs in, keeping its files. On a host that is a restart.";
 
     ListFiles "devbox_list_files" (ListFiles) Read -> Workspace in [Core, Files] is [ReadOnly]
         "List a folder, one entry a line: d (folder), f (file) or l (link), a tab, and the path.";

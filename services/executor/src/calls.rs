@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -10,7 +11,7 @@ use toolyard_catalog::{Code, Failure, Reply, Tool, ToolId, command};
 use toolyard_proto::v1::{Fault, ToolCall, ToolResult};
 
 use crate::workspace::{Link, Setback, Workspace, expired, not_held};
-use crate::{Worker, foreground, status};
+use crate::{Worker, foreground, lifecycle, status};
 
 /// A cancel can overtake its call, whose body may still be streaming in.
 const KEEP_AN_EARLY_CANCEL: Duration = Duration::from_secs(60);
@@ -101,6 +102,7 @@ async fn dispatch(
     if call.owner().ok() != Some(workspace.owner) {
         return Err(Failure::new(Code::WorkspaceNotFound, "You have no such workspace.").into());
     }
+    workspace.used.store(true, Ordering::Relaxed);
     let tool = Tool::named(&call.tool).ok_or_else(|| Failure::unsupported_tool(&call.tool))?;
     if let Some((spec, shape)) = command::foreground(tool.id, call)? {
         return Ok(foreground::run(worker, &workspace, call, spec, shape, cancelled).await?.into());
@@ -108,12 +110,17 @@ async fn dispatch(
     match tool.id {
         ToolId::Status => Ok(status::workspace_status(worker, &workspace)?.into()),
         ToolId::HostStatus => Ok(status::host_status(worker).into()),
+        ToolId::Start | ToolId::Stop | ToolId::Restart | ToolId::Recreate => {
+            Ok(lifecycle::control(worker, &workspace, tool.id, call).await?.into())
+        }
         _ if tool.is_read_only() => {
             let forwarded = cancelled.run_until_cancelled(forward(&workspace, call)).await;
             forwarded.unwrap_or_else(|| Err(foreground::cancelled_call().into()))
         }
         _ => {
             worker.policy.allow_change(&workspace)?;
+            worker.allow_growth(&workspace, call.arguments.len() as u64).await?;
+            workspace.seen.changed();
             forward(&workspace, call).await
         }
     }

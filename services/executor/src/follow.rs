@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -24,9 +24,6 @@ use crate::workspace::{Link, Workspace};
 /// A job that ends within this time needs only one report.
 const FIRST_REPORT_WITHIN: Duration = Duration::from_millis(200);
 const READ_WAIT: Duration = Duration::from_secs(30);
-
-/// Another replica of the job service may answer sooner than one that hangs.
-const REQUEST_LIMIT: Duration = Duration::from_secs(10);
 
 /// Failures to reach the runner before a job that has not started fails with the cause.
 const LINK_ATTEMPTS: u32 = 3;
@@ -46,6 +43,11 @@ impl Tracking {
     /// Whether the runner is known to have the job, which is what renews its lease.
     pub fn is_in_touch(&self) -> bool {
         self.in_touch.load(Ordering::Relaxed)
+    }
+
+    /// Cancels the job without the job service's asking.
+    pub fn cancel(&self) {
+        self.learn(JobPhase::CancelRequested);
     }
 
     fn learn(&self, phase: JobPhase) {
@@ -83,6 +85,7 @@ impl Tracked {
 impl Drop for Tracked {
     fn drop(&mut self) {
         self.workspace.tracked.lock().remove(&self.id);
+        self.workspace.seen.changed();
         self.tracking.done.cancel();
     }
 }
@@ -95,8 +98,9 @@ pub fn notice(worker: &Arc<Worker>, workspace: &Arc<Workspace>, notice: &JobNoti
         tracking.learn(notice.phase());
     } else if let Some(tracked) = Tracked::new(workspace, &id).filter(|_| notice.phase() != JobPhase::Ended) {
         tracked.tracking.learn(notice.phase());
+        let lane = if notice.interactive { Lane::Interactive } else { Lane::Background };
         Follower { worker: worker.clone(), tracked, class: notice.resource_class(), promoted: None, permit: None }
-            .spawn();
+            .spawn(lane);
     }
 }
 
@@ -112,7 +116,8 @@ pub fn running(worker: &Arc<Worker>, tracked: Tracked, job: HeldJob, permit: Opt
     let tracking = tracked.tracking.clone();
     tracking.learn(JobPhase::Running);
     let class = job.spec.as_ref().map(CommandSpec::resource_class).unwrap_or_default();
-    Follower { worker: worker.clone(), tracked, class, promoted: job.promoted.then_some(job), permit }.spawn();
+    Follower { worker: worker.clone(), tracked, class, promoted: job.promoted.then_some(job), permit }
+        .spawn(Lane::Background);
     tracking
 }
 
@@ -129,12 +134,11 @@ struct Follower {
 struct Again;
 
 impl Follower {
-    fn spawn(mut self) {
+    fn spawn(mut self, lane: Lane) {
         let (worker, workspace) = (self.worker.clone(), self.tracked.workspace.clone());
         let (tracking, admission) = (self.tracked.tracking.clone(), worker.admission.clone());
         // Before the task is spawned, so that jobs join the queue in the order of their notices.
-        let slot = (tracking.phase() == JobPhase::Queued)
-            .then(|| admission.acquire(workspace.owner, self.class, Lane::Background));
+        let slot = (tracking.phase() == JobPhase::Queued).then(|| admission.acquire(workspace.owner, self.class, lane));
         worker.spawn_for(&workspace, async move {
             if let Some(slot) = slot {
                 tokio::select! {
@@ -173,14 +177,15 @@ impl Follower {
 
     async fn attempt(&mut self, link: &Link) -> Result<(), Again> {
         let (mut progress, startable) = self.claim(&link.info).await?;
-        let mut if_unknown = match (progress.phase(), startable) {
+        let (tracking, began) = (self.tracked.tracking.clone(), Instant::now());
+        tracking.learn(progress.phase());
+        let mut if_unknown = match (tracking.phase(), startable) {
             (JobPhase::Running, Some(spec)) => self.start(link, spec).await?,
             (_, Some(_)) => {
                 Some(Failure::new(Code::Cancelled, "Cancelled before it started.").outcome(Ending::Cancelled))
             }
             (_, None) => None,
         };
-        let tracking = self.tracked.tracking.clone();
         let (mut wait, mut has_cancelled) = (FIRST_REPORT_WITHIN, false);
         loop {
             tracking.learn(progress.phase());
@@ -203,6 +208,9 @@ impl Follower {
             let has_output = [&read.stdout, &read.stderr].into_iter().flatten().any(|piece| !piece.data.is_empty());
             if has_ended {
                 self.permit = None;
+            } else if began.elapsed() >= self.worker.settings.detach {
+                // By now no caller waits for it.
+                self.permit = self.permit.take().map(Permit::into_background);
             }
             if has_ended || has_output || wait == FIRST_REPORT_WITHIN {
                 progress = self.report(read).await?;
@@ -231,7 +239,8 @@ impl Follower {
             seat: Some(seat),
             promoted: self.promoted.clone(),
         };
-        let reply = self.worker.bus.request_within(REQUEST_LIMIT, self.worker.jobs().claim(), &request).await;
+        let reply =
+            self.worker.bus.request_any(self.worker.ask_again_after(), || self.worker.jobs().claim(), &request).await;
         let reply = reply.map_err(|error| self.again_after(&error))?;
         let progress = reply.progress.ok_or(Again)?;
         self.promoted = None;
@@ -242,7 +251,7 @@ impl Follower {
 
     /// The job's outcome if it was refused.
     async fn start(&self, link: &Link, spec: CommandSpec) -> Result<Option<Outcome>, Again> {
-        if let Err(refusal) = self.worker.policy.allow_command(&self.tracked.workspace, &spec) {
+        if let Err(refusal) = self.worker.allow_command(&self.tracked.workspace, &spec).await {
             return Ok(Some(refusal.outcome(Ending::NotStarted)));
         }
         let JobRequest { epoch, job_id } = self.request();
@@ -271,7 +280,8 @@ impl Follower {
         let hold = Some(self.tracked.workspace.hold.clone());
         let [stdout, stderr] = [stdout, stderr].map(|piece| piece.filter(|piece| !piece.data.is_empty()));
         let request = ReportRequest { hold, job_id: self.tracked.id.to_string(), pid, stdout, stderr, outcome };
-        let reply = self.worker.bus.request_within(REQUEST_LIMIT, self.worker.jobs().report(), &request).await;
+        let reply =
+            self.worker.bus.request_any(self.worker.ask_again_after(), || self.worker.jobs().report(), &request).await;
         reply.map_err(|error| self.again_after(&error))
     }
 

@@ -2,11 +2,13 @@
 //! output had to be cut, it becomes a job.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use toolyard_catalog::{Code, Failure, Reply};
+use toolyard_catalog::command_result::{self, Promotion};
+use toolyard_catalog::{Code, Failure, Reply, command};
 use toolyard_common::bus::BusError;
 use toolyard_proto::v1::{CommandSpec, CreateJobRequest, JobRequest, OutputShape, RunReply, RunRequest, ToolCall};
 use toolyard_proto::{JobId, millis};
@@ -15,7 +17,6 @@ use crate::Worker;
 use crate::admission::Lane;
 use crate::calls::{Unanswered, send_once};
 use crate::follow::{self, Tracked};
-use crate::render::{self, Promotion};
 use crate::workspace::{Link, Workspace};
 
 /// How long the reply waits for the job service to commit the job, and then again for a finished command's log.
@@ -32,7 +33,10 @@ pub async fn run(
     shape: OutputShape,
     cancelled: &CancellationToken,
 ) -> Result<Reply, Unanswered> {
-    worker.policy.allow_command(workspace, &spec)?;
+    if worker.draining.load(Ordering::Relaxed) && !spec.read_only {
+        return Err(command::site_draining(&worker.site.id).into());
+    }
+    worker.allow_command(workspace, &spec).await?;
     let id = call.job_id().map_err(Failure::from)?;
     let arrived = Instant::now();
     let patience = call.patience().unwrap_or(Duration::MAX);
@@ -55,6 +59,7 @@ pub async fn run(
             epoch: workspace.hold.epoch,
             job_id: id.to_string(),
             spec: Some(spec.clone()),
+            is_probe: false,
             shape: Some(shape),
             // The time in the queue was spent here, with the caller waiting.
             deadline_unix_ms: call.deadline_unix_ms + millis(queue_wait),
@@ -77,7 +82,7 @@ pub async fn run(
         }
         promotion = Some(Promotion { id, is_confirmed });
     }
-    Ok(render::command(reply, &shape, queue_wait, slot, promotion))
+    Ok(command_result::started(reply, &shape, queue_wait, slot, promotion))
 }
 
 /// A cancel goes beside the request, which stays open: dropping it would turn the command into a job.
@@ -105,7 +110,7 @@ async fn leave_queued(
 ) -> Result<Reply, Failure> {
     let request = CreateJobRequest { hold: Some(workspace.hold.clone()), job_id: id.to_string(), spec: Some(spec) };
     match worker.bus.request_within(WAIT_FOR_THE_RECORD * 2, worker.jobs().create_job(), &request).await {
-        Ok(_) => Ok(render::queued(&id, arrived.elapsed())),
+        Ok(_) => Ok(command_result::queued(&id, arrived.elapsed())),
         Err(BusError::Refused(fault)) if fault.code != Code::Unavailable.name() => Err(fault.into()),
         Err(error) => {
             let message = format!(

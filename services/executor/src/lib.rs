@@ -4,10 +4,12 @@
 mod admission;
 mod backend;
 mod calls;
+mod disk;
 mod follow;
 mod foreground;
+mod lifecycle;
 mod policy;
-mod render;
+mod probe;
 mod site;
 mod status;
 mod sync;
@@ -16,6 +18,7 @@ mod workspace;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -31,6 +34,7 @@ use toolyard_proto::{ExecutorId, SiteId, WorkspaceId};
 use crate::admission::{Admission, Capacity};
 use crate::backend::Backends;
 use crate::calls::Calls;
+use crate::disk::Disk;
 use crate::policy::Policy;
 use crate::site::Site;
 use crate::workspace::Workspace;
@@ -46,12 +50,17 @@ impl Executor {
         Backends::new(settings).map(drop)
     }
 
+    /// The id of the site that these settings give, made and stored if there is none yet.
+    pub fn site_of(settings: &Settings) -> anyhow::Result<SiteId> {
+        Ok(Site::open(settings)?.id)
+    }
+
     /// Takes calls at once, but is given none before [`Executor::registered`].
     pub async fn start(settings: Arc<Settings>, nats_url: &Secret) -> anyhow::Result<Self> {
         let site = Site::open(&settings)?;
         let worker = Arc::new(Worker {
             id: ExecutorId::random(),
-            bus: Bus::connect(nats_url, Role::Site(site.id.clone())).await?,
+            bus: Bus::connect(&settings, nats_url, Role::Site(site.id.clone())).await?,
             backends: Backends::new(&settings)?,
             admission: Admission::new(Capacity::of(&settings)),
             policy: Policy::of(&settings),
@@ -60,16 +69,33 @@ impl Executor {
             workspaces: RwLock::default(),
             syncing: tokio::sync::Mutex::default(),
             sync_wanted: Notify::new(),
+            disk: Disk::default(),
+            draining: AtomicBool::new(false),
             calls: Calls::default(),
             intake: Tasks::default(),
             background: Tasks::default(),
         });
         let (bus, intake, subjects) = (&worker.bus, &worker.intake, subjects::Executor(&worker.site.id, worker.id));
-        let [caller, canceller, waker] = [(); 3].map(|()| worker.clone());
+        let [caller, canceller, waker, inspector, deleter] = [(); 5].map(|()| worker.clone());
         bus.serve(intake, subjects.call(), move |request: Request<_>| calls::answer(caller.clone(), request.body))
             .await?;
         bus.listen(&worker.background, subjects.cancel(), move |cancel| canceller.cancel_call(cancel.call_id)).await?;
         bus.listen(intake, subjects.wake(), move |notice| waker.notice(&notice)).await?;
+        let inspect = move |request: Request<_>| {
+            let worker = inspector.clone();
+            async move {
+                let workspace = worker.holding(&request.body).await.ok_or_else(workspace::not_held)?;
+                Ok(worker.inspect(&workspace).await?)
+            }
+        };
+        bus.serve(intake, subjects.inspect(), inspect).await?;
+        let delete = move |request: Request<_>| {
+            let worker = deleter.clone();
+            async move { Ok(lifecycle::delete(&worker, request.body).await.map(|()| Empty {})?) }
+        };
+        bus.serve(intake, subjects.delete(), delete).await?;
+        disk::sample(&worker).await;
+        worker.background.spawn_until_stopping(disk::watch(worker.clone()));
         bus.serve(intake, subjects.ping(), |_| async { Ok(Empty {}) }).await?;
         Ok(Self(worker))
     }
@@ -112,6 +138,9 @@ struct Worker {
     /// Syncs take turns, so that an older answer never replaces a newer one.
     syncing: tokio::sync::Mutex<()>,
     sync_wanted: Notify,
+    disk: Disk,
+    /// The site takes no new commands.
+    draining: AtomicBool,
     calls: Calls,
     /// Calls, which stop first.
     intake: Tasks,

@@ -1,10 +1,13 @@
 //! What this worker's settings let run. An allowlist is a guard against slips, not a boundary: it has `bash` on it.
 
-use toolyard_catalog::command::program_name;
+use std::path::Path;
+
+use toolyard_catalog::command::{self, program_name};
 use toolyard_catalog::{Code, Failure};
 use toolyard_common::settings::{Backend, Settings};
 use toolyard_proto::v1::CommandSpec;
 
+use crate::Worker;
 use crate::workspace::Workspace;
 
 const DEFAULT_ALLOWLIST: &[&str] =
@@ -40,7 +43,7 @@ impl Policy {
         Ok(())
     }
 
-    pub fn allow_command(&self, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
+    fn allow_program(&self, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
         self.allow_change(workspace)?;
         let (allowed, shell_tool) = if workspace.facts.host_seat {
             (&self.host_allowlist, "host_exec")
@@ -53,6 +56,29 @@ impl Policy {
         let message =
             format!("{} is not on the allowlist ({}). Run it with {shell_tool}.", spec.program, allowed.join(", "));
         Err(Failure::new(Code::ProgramNotAllowed, message))
+    }
+}
+
+impl Worker {
+    /// The settings, the disk and the workspace's quota.
+    pub async fn allow_command(&self, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
+        self.policy.allow_program(workspace, spec)?;
+        let main_folder = self.settings.main_folder();
+        if !spec.main_folder.is_empty()
+            && main_folder != Path::new(&spec.main_folder)
+            && (workspace.facts.host_seat || workspace.facts.is_operators_default())
+        {
+            let (was, is) = (&spec.main_folder, main_folder.display());
+            let message =
+                format!("The job was queued for {was}, but HOST_WORKSPACE_PATH is now {is}, so it was not run.");
+            return Err(Failure::new(Code::WorkspaceUnavailable, message));
+        }
+        let (pressure, free_bytes) = self.disk.state();
+        command::fits_disk(spec, pressure, free_bytes)?;
+        if self.quota(workspace).is_some() && !command::needs_no_space(spec) {
+            self.allow_growth(workspace, 0).await?;
+        }
+        Ok(())
     }
 }
 

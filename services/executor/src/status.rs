@@ -1,8 +1,11 @@
 //! `host_status`, and this executor's part of `devbox_status`. Neither starts a process.
 
+use std::sync::atomic::Ordering;
+
 use serde_json::{Value, json};
-use toolyard_catalog::{Failure, JsonObject, Reply, object, timestamp};
+use toolyard_catalog::{Failure, JsonObject, Reply, object};
 use toolyard_proto::millis;
+use toolyard_proto::v1::DiskPressure;
 
 use crate::admission::Load;
 use crate::workspace::Workspace;
@@ -34,10 +37,11 @@ pub fn host_status(worker: &Worker) -> Reply {
     Reply::new(format!("Host commands at the site {} are {state}", worker.site.id), data)
 }
 
-pub fn workspace_status(worker: &Worker, workspace: &Workspace) -> Result<Reply, Failure> {
-    let (host, runtime) = (&worker.backends.host, workspace.runtime()?);
+/// What the lifecycle tools and `devbox_status` all say.
+pub fn runtime(worker: &Worker, workspace: &Workspace) -> Result<JsonObject, Failure> {
+    let runtime = workspace.runtime()?;
     let config = runtime.backend.runner_config(&workspace.facts, &runtime.profile);
-    let data = object! {
+    Ok(object! {
         "mode": runtime.backend.name(),
         "exists": true,
         "running": true,
@@ -47,19 +51,41 @@ pub fn workspace_status(worker: &Worker, workspace: &Workspace) -> Result<Reply,
         "profile": workspace.facts.profile,
         "workspacePath": config.root,
         "platform": sys::PLATFORM,
-        "hostDefaultWorkdir": host.default_workdir().to_string_lossy(),
+        "hostDefaultWorkdir": worker.backends.host.default_workdir().to_string_lossy(),
         "hostShell": config.shell,
-        "hostWorkspacePath": config.root,
-        "devboxWorkspacePath": config.root,
+        "hostShellFallback": null,
+    })
+}
+
+pub fn workspace_status(worker: &Worker, workspace: &Workspace) -> Result<Reply, Failure> {
+    let mut data = runtime(worker, workspace)?;
+    let (path, versions) = (data["workspacePath"].as_str().unwrap_or_default().to_owned(), workspace.seen.versions());
+    let (size, quota) = (workspace.seen.size(), worker.quota(workspace));
+    let warnings = [
+        (worker.disk.state().0 != DiskPressure::Normal, "disk-pressure"),
+        (quota.is_some() && size > quota, "workspace-over-quota"),
+        (worker.draining.load(Ordering::Relaxed), "site-draining"),
+    ];
+    let warnings: Vec<_> = warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, warning)| warning).collect();
+    data.extend(object! {
+        "hostWorkspacePath": path,
+        "devboxWorkspacePath": path,
+        "workspaceBytes": size,
+        "workspaceQuotaBytes": quota,
         "hostExecEnabled": worker.settings.host_exec,
         "allowlist": worker.policy.workspace_allowlist,
         "execution": execution(&worker.admission.load()),
-        "executionStore": disk(worker),
-    };
-    Ok(Reply::new(
-        format!("The workspace {:?} is ready in {}. {NO_ISOLATION}", workspace.facts.name, config.root),
-        data,
-    ))
+        "executionStore": worker.disk.report(),
+        "operationalWarnings": warnings,
+        "versionsCached": versions.is_some(),
+        "versions": versions.unwrap_or_default(),
+    });
+    let mut reply =
+        Reply::new(format!("The workspace {:?} is ready in {path}. {NO_ISOLATION}", workspace.facts.name), data);
+    if !warnings.is_empty() {
+        reply.note(&format!("Warnings: {}.", warnings.join(", ")));
+    }
+    Ok(reply)
 }
 
 fn execution(load: &Load) -> Value {
@@ -81,16 +107,5 @@ fn execution(load: &Load) -> Value {
         "global_queued": load.queued.iter().map(|(_, count)| count).sum::<usize>(),
         "global_queued_by_class": by_class,
         "local_process": null,
-    })
-}
-
-fn disk(worker: &Worker) -> Value {
-    let space = sys::disk_space(&worker.settings.data_dir);
-    json!({
-        "ok": space.is_ok(),
-        "sampledAtUtc": timestamp(std::time::SystemTime::now()),
-        "freeBytes": space.as_ref().ok().map(|(free, _)| free),
-        "totalBytes": space.as_ref().ok().map(|(_, total)| total),
-        "error": space.err().map(|error| error.to_string()),
     })
 }

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::bail;
@@ -14,9 +15,6 @@ use toolyard_proto::v1::{Hold, JobKey, JobNotice, SiteFacts, SyncReply, SyncRequ
 
 use crate::workspace::{self, Workspace};
 use crate::{Worker, follow};
-
-/// Another replica of the job service may answer sooner than one that hangs.
-const SYNC_LIMIT: Duration = Duration::from_secs(5);
 
 pub async fn register(worker: &Arc<Worker>) -> anyhow::Result<()> {
     let mut backoff = Backoff::up_to(Duration::from_millis(500));
@@ -79,13 +77,16 @@ impl Worker {
     }
 
     async fn sync_now(self: &Arc<Self>) -> Result<(), BusError> {
-        let mut following = Vec::new();
+        let (mut following, mut used) = (Vec::new(), Vec::new());
         for workspace in self.held() {
             let tracked = workspace.tracked.lock();
+            if workspace.used.swap(false, Ordering::Relaxed) || !tracked.is_empty() {
+                used.push(workspace.hold.workspace_id.clone());
+            }
             let ids = tracked.iter().filter(|(_, tracking)| tracking.is_in_touch()).map(|(id, _)| id.to_string());
             following.extend(ids.map(|job_id| JobKey { workspace_id: workspace.hold.workspace_id.clone(), job_id }));
         }
-        let load = self.admission.load();
+        let (load, (pressure, free_bytes)) = (self.admission.load(), self.disk.state());
         let facts = SiteFacts {
             fingerprint: self.site.fingerprint.clone(),
             profiles: self.backends.profile_names.clone(),
@@ -96,15 +97,24 @@ impl Worker {
             reserved_interactive: load.capacity.reserved_interactive,
             heavy_slots: load.capacity.heavy_slots,
             watch_slots: load.capacity.watch_slots,
+            disk_pressure: pressure.into(),
+            free_bytes,
+            main_folder: self.settings.main_folder().to_string_lossy().into_owned(),
+            queued: u32::try_from(load.queued.iter().map(|(_, count)| count).sum::<usize>()).unwrap_or(u32::MAX),
         };
-        let request = SyncRequest { executor: self.id.to_string(), facts: Some(facts), following, leaving: false };
-        // Several tries must fit into one lease.
-        let limit = SYNC_LIMIT.min(self.settings.lease / 4).max(Duration::from_secs(1));
-        self.apply(self.bus.request_within(limit, self.jobs().sync(), &request).await?);
+        let request =
+            SyncRequest { executor: self.id.to_string(), facts: Some(facts), following, leaving: false, used };
+        self.apply(self.bus.request_any(self.ask_again_after(), || self.jobs().sync(), &request).await?);
         Ok(())
     }
 
+    /// Short enough that a replica of the job service that hangs costs no lease.
+    pub fn ask_again_after(&self) -> Duration {
+        (self.settings.lease / 12).min(Duration::from_secs(2))
+    }
+
     fn apply(self: &Arc<Self>, reply: SyncReply) {
+        self.draining.store(reply.draining, Ordering::Relaxed);
         let mut held = self.workspaces.write();
         let mut before = std::mem::replace(&mut *held, HashMap::with_capacity(reply.workspaces.len()));
         for workspace in reply.workspaces.into_iter().filter_map(|facts| Workspace::new(self, facts).ok()) {
@@ -113,6 +123,7 @@ impl Worker {
             let workspace = kept.unwrap_or_else(|| {
                 let workspace = Arc::new(workspace);
                 self.spawn_for(&workspace, workspace::watch(self.clone(), workspace.clone()));
+                self.spawn_for(&workspace, self.clone().keep_sightings(workspace.clone()));
                 workspace
             });
             held.insert(workspace.id, workspace);

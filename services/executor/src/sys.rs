@@ -77,6 +77,30 @@ pub fn kill_process(pid: u32) {
     let _ = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGKILL);
 }
 
+/// Makes a file that really takes up `size` bytes.
+pub fn allocate(path: &Path, size: u64) -> io::Result<()> {
+    Ok(nix::fcntl::fallocate(File::create(path)?, nix::fcntl::FallocateFlags::empty(), 0, size.cast_signed())?)
+}
+
+/// Removes a folder, including what has been made read-only in it, as Go does with its modules.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    fn make_writable(folder: &Path) {
+        let _ = fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .for_each(|entry| make_writable(&entry.path()));
+    }
+    match fs::remove_dir_all(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !path.is_symlink() => {
+            make_writable(path);
+            fs::remove_dir_all(path)
+        }
+        removed => removed,
+    }
+}
+
 /// The bytes free to this user, and in all, on the disk of `path`.
 pub fn disk_space(path: &Path) -> io::Result<(u64, u64)> {
     let disk = nix::sys::statvfs::statvfs(path)?;

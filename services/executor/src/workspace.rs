@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
@@ -17,6 +18,7 @@ use toolyard_proto::{InvalidId, JobId, MAX_MESSAGE_BYTES, OwnerId, WorkspaceId};
 use crate::Worker;
 use crate::backend::Runtime;
 use crate::follow::{self, Tracking};
+use crate::probe::Sightings;
 
 /// However short the settings make it, a busy runner gets this long to answer.
 const LEAST_HANG_LIMIT: Duration = Duration::from_secs(5);
@@ -30,6 +32,9 @@ pub struct Workspace {
     pub lost: CancellationToken,
     /// The jobs, and the foreground commands that may become jobs, that a task is seeing to.
     pub tracked: Mutex<HashMap<JobId, Arc<Tracking>>>,
+    pub seen: Sightings,
+    /// It has had a call since the last sync.
+    pub used: AtomicBool,
     runtime: Option<Runtime>,
     link: tokio::sync::Mutex<Option<Arc<Link>>>,
     hang_limit: Duration,
@@ -67,6 +72,8 @@ impl Workspace {
             facts,
             lost: CancellationToken::new(),
             tracked: Mutex::default(),
+            seen: Sightings::default(),
+            used: AtomicBool::new(false),
             link: tokio::sync::Mutex::default(),
             hang_limit: worker.settings.executor_stale.max(LEAST_HANG_LIMIT),
         })
@@ -88,6 +95,9 @@ impl Workspace {
         let mut current = self.link.lock().await;
         if let Some(link) = current.as_ref().filter(|link| !link.closed.is_cancelled()) {
             return Ok(link.clone());
+        }
+        if self.lost.is_cancelled() {
+            return Err(not_held());
         }
         let runtime = self.runtime()?;
         let attached = self.unless_hung(self.attach(runtime)).await;
@@ -170,6 +180,13 @@ impl Workspace {
 
     async fn open_link(&self) -> Option<Arc<Link>> {
         self.link.lock().await.clone().filter(|link| !link.closed.is_cancelled())
+    }
+
+    pub async fn kill_runner(&self) -> Result<(), Failure> {
+        let mut current = self.link.lock().await;
+        self.runtime()?.backend.stop(&self.facts).await;
+        *current = None;
+        Ok(())
     }
 
     pub async fn release(&self) {

@@ -68,10 +68,13 @@ impl Service {
             traceparent,
             hold: None,
         };
+        let is_keyed = arguments.contains_key("idempotency_key");
         let workspace = || Target::Workspace(text("workspace", DEFAULT_WORKSPACE));
         let answer = match tool.route {
             Route::Gateway => until_cancelled(cancelled, local_tools::call(self, tool.id, &message)).await,
-            Route::Jobs => until_cancelled(cancelled, self.to_jobs(tool, &message)).await,
+            Route::Jobs => until_cancelled(cancelled, self.to_jobs(tool, &message, is_keyed)).await,
+            // With a key the command is a job from the start.
+            Route::Workspace if is_keyed => until_cancelled(cancelled, self.to_jobs(tool, &message, is_keyed)).await,
             Route::Workspace if tool.id == ToolId::Status => {
                 local_tools::status(self, caller, self.to_executor(tool, workspace(), message, cancelled)).await
             }
@@ -79,6 +82,13 @@ impl Service {
             Route::Host => self.to_executor(tool, Target::HostSite(text("site", "")), message, cancelled).await,
         };
         let mut reply = answer.unwrap_or_else(Reply::from);
+        let program = text("program", "");
+        if program.contains(['/', '\\']) {
+            let name = command::program_name(&program);
+            reply.note(&format!(
+                "The folder in `program` is ignored: this is the {name} on PATH. A shell line can run another."
+            ));
+        }
         if !ignored.is_empty() {
             reply.note(&format!("Ignored, as not arguments of this tool: {}.", ignored.join(", ")));
             reply.data.insert("ignored_arguments".to_owned(), ignored.into());
@@ -86,13 +96,14 @@ impl Service {
         Ok(reply)
     }
 
-    async fn to_jobs(&self, tool: &Tool, call: &ToolCall) -> Result<Reply, Failure> {
+    async fn to_jobs(&self, tool: &Tool, call: &ToolCall, is_keyed: bool) -> Result<Reply, Failure> {
+        let is_safe_to_repeat = is_keyed || tool.is_idempotent();
         match self.ask_jobs(subjects::jobs_call, call).await {
             Ok(result) => Ok(result.into()),
-            Err(BusError::Lost) if matches!(tool.id, ToolId::ExecStart | ToolId::RunProgramStart) => {
+            Err(BusError::Lost) if !is_keyed && matches!(tool.id, ToolId::ExecStart | ToolId::RunProgramStart) => {
                 Err(lost_command(call))
             }
-            Err(error) => Err(jobs_failure(error, tool.is_read_only())),
+            Err(error) => Err(jobs_failure(error, is_safe_to_repeat)),
         }
     }
 
@@ -184,7 +195,7 @@ fn executor_failure(error: BusError, tool: &Tool, call: &ToolCall) -> Failure {
             Failure::new(Code::NoWorker, "The workspace's worker has gone, so nothing was done. Try again.")
         }
         BusError::Lost if matches!(command::foreground(tool.id, call), Ok(Some(_))) => lost_command(call),
-        error => bus_failure(error, "worker", tool.is_read_only()),
+        error => bus_failure(error, "worker", tool.is_idempotent()),
     }
 }
 
@@ -194,7 +205,9 @@ fn bus_failure(error: BusError, service: &str, is_harmless: bool) -> Failure {
         BusError::Disconnected => {
             Failure::new(Code::Unavailable, "NATS cannot be reached, so nothing was done. Try again shortly.")
         }
-        _ if is_harmless => Failure::new(Code::Unavailable, format!("The {service} did not answer. Try again.")),
+        _ if is_harmless => {
+            Failure::new(Code::Unavailable, format!("The {service} did not answer. The same call is safe to repeat."))
+        }
         _ => {
             let advice = "The call may have taken effect: check before you repeat it.";
             Failure::new(Code::OutcomeUnknown, format!("The {service} did not answer. {advice}"))

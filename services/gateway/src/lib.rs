@@ -57,7 +57,11 @@ impl Listening {
             address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
         }
         let local_url = format!("http://{address}").parse().context("HOST")?;
-        Ok(Self { token: token(&settings)?, settings, listener, toolsets, local_url })
+        let token = match settings.auth_mode {
+            AuthMode::None => None,
+            AuthMode::Token => Some(settings.token.clone().map_or_else(|| stored_token(&settings), Ok)?),
+        };
+        Ok(Self { token, settings, listener, toolsets, local_url })
     }
 
     pub async fn serve(self, bus: Bus) -> anyhow::Result<Gateway> {
@@ -88,15 +92,9 @@ impl Listening {
     }
 }
 
-/// The bearer token that clients must send: the setting's, or the data directory's.
-pub fn token(settings: &Settings) -> anyhow::Result<Option<Secret>> {
-    Ok(match (settings.auth_mode, &settings.token) {
-        (AuthMode::None, _) => None,
-        (AuthMode::Token, Some(token)) => Some(token.clone()),
-        (AuthMode::Token, None) => Some(Secret::new(data_dir::read_or_create(&settings.token_file(), || {
-            format!("ty_{}", data_dir::random_secret())
-        })?)),
-    })
+/// The data directory's token, which is made on first use.
+pub fn stored_token(settings: &Settings) -> anyhow::Result<Secret> {
+    data_dir::read_or_create(&settings.token_file(), || format!("ty_{}", data_dir::random_secret())).map(Secret::new)
 }
 
 pub struct Gateway {

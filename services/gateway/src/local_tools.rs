@@ -1,14 +1,14 @@
 //! The tools that the gateway answers, or puts together, itself.
 
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 use toolyard_catalog::args::{Capabilities, Wait};
-use toolyard_catalog::{Code, Failure, JsonObject, Reply, ToolId, arguments_of, object};
+use toolyard_catalog::{Code, Failure, JsonObject, Reply, ToolId, arguments_of, object, timestamp};
 use toolyard_common::VERSION;
 use toolyard_proto::v1::{Overview, OverviewRequest, Principal, ResourceClass, SiteFacts, ToolCall, Worker};
-use toolyard_proto::{millis, subjects};
+use toolyard_proto::{MAX_TASK_STATE_BYTES, millis, subjects};
 
 use crate::Service;
 use crate::dispatch::jobs_failure;
@@ -63,6 +63,9 @@ async fn capabilities(service: &Service, args: Capabilities) -> Result<Reply, Fa
             "heavy_capacity": total(|facts| facts.heavy_slots),
             "watch_capacity": total(|facts| facts.watch_slots),
             "active_runners": settings.max_active_jobs,
+            "runners_per_task": settings.max_jobs_per_task.unwrap_or(settings.max_active_jobs),
+            "operation_receipts": settings.max_receipts,
+            "task_state_bytes": MAX_TASK_STATE_BYTES,
             "detach_seconds": settings.detach.as_secs(),
             "output_chars": settings.output_ceiling(),
             "transfer_chars": settings.max_transfer_chars,
@@ -103,14 +106,21 @@ pub async fn status(
             Reply::new(failure.message, object! { "exists": null, "running": false, "status": "unavailable" })
         }
     };
+    if let Some(Value::Object(store)) = reply.data.get_mut("executionStore") {
+        store.insert("jobsWritable".to_owned(), overview.is_ok().into());
+    }
     match overview {
         Ok(overview) => reply.data.extend(object! {
             "workers": overview.workers.iter().map(describe_worker).collect::<Vec<_>>(),
+            "jobMaintenance": {
+                "lastRunAtUtc": (overview.maintained_unix_ms > 0).then(|| timestamp(UNIX_EPOCH + Duration::from_millis(overview.maintained_unix_ms))),
+                "deletedJobs": overview.deleted_jobs,
+            },
             "jobQuota": { "queued": overview.queued_jobs, "running": overview.running_jobs, "limit": service.settings.max_active_jobs },
         }),
         Err(failure) => {
             degraded.push("job-store");
-            reply.note(&failure.message);
+            if reply.summary != failure.message { reply.note(&failure.message); }
         }
     }
     let in_progress = service.calls_in_progress.load(Ordering::Relaxed);
@@ -148,6 +158,9 @@ fn describe_worker(worker: &Worker) -> Value {
         "profiles": facts.profiles,
         "slots": facts.slots,
         "slotsTaken": facts.slots_taken,
+        "queued": facts.queued,
+        "diskPressure": facts.disk_pressure().name(),
+        "draining": worker.draining,
         "heartbeatAgeMs": worker.heartbeat_age_ms,
     })
 }

@@ -1,13 +1,16 @@
 //! The job service: jobs, their leases and logs, sites, and which executor holds each workspace.
 //! Postgres is the only record, so any number of replicas can run.
 
+mod admin;
 mod error;
 mod placement;
+mod retention;
 mod sites;
 mod store;
 mod sweep;
 mod tools;
 mod waiters;
+mod workspaces;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -45,11 +48,16 @@ impl Jobs {
         service.answer(subjects::jobs_echo(), |_, _| async { Ok(Empty {}) }).await?;
         service.answer(subjects::place(), placement::place).await?;
         service.answer(subjects::overview(), sites::overview).await?;
+        service.answer(subjects::view(), tools::view).await?;
+        let operator = service.clone();
+        let command = move |request: Request<_>| admin::command(operator.clone(), request.body);
+        service.bus.serve(&service.tasks, subjects::admin(), command).await?;
         service.answer(Sites::All.sync(), sites::sync).await?;
         service.answer(Sites::All.create_job(), sites::create_job).await?;
         service.answer(Sites::All.claim(), sites::claim).await?;
         service.answer(Sites::All.report(), sites::report).await?;
         service.tasks.spawn_until_stopping(sweep::run(service.clone()));
+        service.tasks.spawn_until_stopping(retention::run(service.clone()));
         Ok(Self(service))
     }
 

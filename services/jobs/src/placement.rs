@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::Instant;
+use toolyard_catalog::command::site_draining;
 use toolyard_catalog::{Code, Failure, excerpt, nearest};
 use toolyard_common::bus::{BusError, Request};
 use toolyard_common::lifecycle::Backoff;
@@ -47,8 +48,45 @@ impl Service {
         if name != DEFAULT_WORKSPACE {
             return Err(self.no_such_workspace(owner, name).await?.into());
         }
-        let executor = self.await_executor(|_| true).await?.ok_or_else(|| no_worker("No worker is online"))?;
-        let profile = executor.facts.profiles.first().map_or("", String::as_str);
+        self.create_workspace(owner, name, None, None).await
+    }
+
+    /// On the least crowded site that offers the profile and is not draining. Returns the existing workspace if the
+    /// name is taken.
+    pub async fn create_workspace(
+        &self,
+        owner: OwnerId,
+        name: &str,
+        profile: Option<&str>,
+        site: Option<&str>,
+    ) -> Result<WorkspaceRow> {
+        let is_wanted = |executor: &ExecutorRow| {
+            site.is_none_or(|site| executor.site.as_str() == site)
+                && profile.is_none_or(|profile| executor.facts.profiles.iter().any(|offered| offered == profile))
+        };
+        let Some(executor) = self.await_executor(|executor| is_wanted(executor) && !executor.draining).await? else {
+            let online = self.living_executors(|_| true).await?;
+            if let Some(draining) = online.iter().find(|executor| is_wanted(executor)) {
+                return Err(site_draining(&draining.site).into());
+            }
+            let mut offers: Vec<_> = online
+                .iter()
+                .map(|executor| format!("{} ({})", executor.site, executor.facts.profiles.join(", ")))
+                .collect();
+            offers.dedup();
+            return Err(match offers.as_slice() {
+                [] => no_worker("No worker is online"),
+                _ => Failure::new(
+                    Code::NoWorker,
+                    format!(
+                        "No site online has that name and profile. The sites and their profiles are: {}.",
+                        offers.join("; ")
+                    ),
+                ),
+            }
+            .into());
+        };
+        let profile = profile.or(executor.facts.profiles.first().map(String::as_str)).unwrap_or_default();
         Ok(self
             .store
             .create_workspace(NewWorkspace { owner, host_seat: false, name, profile, executor: &executor })
@@ -83,18 +121,21 @@ impl Service {
     }
 
     pub async fn no_such_workspace(&self, owner: OwnerId, name: &str) -> Result<Failure> {
-        let names = self.store.workspace_names(owner).await?;
-        let hint = match nearest(name, names.iter().map(String::as_str).chain([DEFAULT_WORKSPACE])).first() {
-            Some(near) => format!("Did you mean {near:?}?"),
-            None => format!("Leave `workspace` out to use {DEFAULT_WORKSPACE:?}."),
-        };
+        let workspaces = self.store.named_workspaces(Some(owner)).await?;
+        let hint =
+            match nearest(name, workspaces.iter().map(|workspace| workspace.name.as_str()).chain([DEFAULT_WORKSPACE]))
+                .first()
+            {
+                Some(near) => format!("Did you mean {near:?}?"),
+                None => "devbox_workspace_list shows yours, and devbox_workspace creates one.".to_owned(),
+            };
         Ok(Failure::new(
             Code::WorkspaceNotFound,
             format!("You have no workspace named {:?}. {hint}", excerpt(name, 80)),
         ))
     }
 
-    async fn with_living_holder(&self, workspace: WorkspaceRow) -> Result<WorkspaceRow> {
+    pub async fn with_living_holder(&self, workspace: WorkspaceRow) -> Result<WorkspaceRow> {
         if self.is_alive(&workspace.site, workspace.executor).await? {
             return Ok(workspace);
         }
@@ -114,16 +155,24 @@ impl Service {
         let deadline = Instant::now() + WAIT_FOR_A_WORKER;
         let mut backoff = Backoff::up_to(Duration::from_millis(200));
         loop {
-            let suitable: Vec<_> = self.store.executors().await?.into_iter().filter(&suits).collect();
-            let answers = join_all(suitable.iter().map(|executor| self.ping(&executor.site, executor.id))).await;
-            let living =
-                suitable.into_iter().zip(answers).filter(|(_, answer)| answer.is_ok()).map(|(executor, _)| executor);
-            let best = living.min_by(|one, other| one.crowding().total_cmp(&other.crowding()));
+            let living = self.living_executors(&suits).await?;
+            let best = living.into_iter().min_by(|one, other| one.crowding().total_cmp(&other.crowding()));
             if best.is_some() || Instant::now() >= deadline {
                 return Ok(best);
             }
             backoff.pause().await;
         }
+    }
+
+    pub async fn living_executors(&self, suits: impl Fn(&ExecutorRow) -> bool) -> Result<Vec<ExecutorRow>> {
+        let suitable: Vec<_> = self.store.executors().await?.into_iter().filter(suits).collect();
+        let answers = join_all(suitable.iter().map(|executor| self.ping(&executor.site, executor.id))).await;
+        Ok(suitable
+            .into_iter()
+            .zip(answers)
+            .filter(|(_, answer)| answer.is_ok())
+            .map(|(executor, _)| executor)
+            .collect())
     }
 
     /// An executor that is slow to answer keeps its workspaces for as long as its heartbeats are fresh.
@@ -135,7 +184,7 @@ impl Service {
         })
     }
 
-    pub async fn ping(&self, site: &SiteId, executor: ExecutorId) -> std::result::Result<Empty, BusError> {
+    async fn ping(&self, site: &SiteId, executor: ExecutorId) -> std::result::Result<Empty, BusError> {
         self.bus.request_within(PING_LIMIT, Executor(site, executor).ping(), &Empty {}).await
     }
 }

@@ -14,19 +14,22 @@ use crate::store::{NewJob, WorkspaceRow};
 
 pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Result<SyncReply> {
     let (site, store) = (site_of(&request)?, &service.store);
-    let SyncRequest { executor, facts, following, leaving } = request.body;
+    let SyncRequest { executor, facts, following, leaving, used } = request.body;
     let executor: ExecutorId = executor.parse()?;
     if leaving {
         store.remove_executor(&site, executor).await?;
         return Ok(SyncReply::default());
     }
-    if !store.record_heartbeat(&site, executor, &facts.unwrap_or_default()).await? {
+    let Some(draining) = store.record_heartbeat(&site, executor, &facts.unwrap_or_default()).await? else {
         let message = format!(
             "The site {site} was registered from another data directory, and its workspaces are not in this one. \
              Point TOOLYARD_DATA_DIR at the original, or set TOOLYARD_SITE to a new id."
         );
         return Err(Failure::new(Code::SiteConflict, message).into());
-    }
+    };
+    // Before the pings, which a sibling that hangs makes slow.
+    let ended = store.renew_leases(&site, executor, &following).await?;
+    store.mark_used(&site, &used.iter().filter_map(|id| id.parse().ok()).collect::<Vec<_>>()).await?;
     let siblings = store.siblings(&site, executor).await?;
     let answers = join_all(siblings.iter().map(|sibling| service.is_alive(&site, *sibling))).await;
     for (sibling, is_alive) in siblings.into_iter().zip(answers) {
@@ -34,17 +37,18 @@ pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Resul
             store.hand_over(&site, sibling, executor).await?;
         }
     }
-    let ended = store.renew_leases(&site, executor, &following).await?;
     // Jobs first: every job that is listed then has its workspace listed too.
     let jobs = store.unfinished_jobs(&site, executor).await?.into_iter().chain(ended).collect();
     let workspaces = store.workspaces_of(&site, executor).await?.iter().map(WorkspaceRow::message).collect();
-    Ok(SyncReply { workspaces, jobs })
+    Ok(SyncReply { workspaces, jobs, draining })
 }
 
 pub async fn create_job(service: Arc<Service>, request: Request<CreateJobRequest>) -> Result<Empty> {
     let workspace = held(&service, &request, request.body.hold.as_ref()).await?;
     let spec = request.body.spec.unwrap_or_default();
-    service.enqueue(NewJob { workspace: &workspace, id: &request.body.job_id.parse()?, spec: &spec }).await?;
+    service
+        .enqueue(&NewJob { interactive: true, ..NewJob::new(&workspace, &request.body.job_id.parse()?, &spec) })
+        .await?;
     Ok(Empty {})
 }
 
@@ -54,7 +58,7 @@ pub async fn claim(service: Arc<Service>, request: Request<ClaimRequest>) -> Res
     let id: JobId = job_id.parse()?;
     if let Some(job) = promoted {
         let spec = job.spec.clone().unwrap_or_default();
-        service.store.register_promoted(NewJob { workspace: &workspace, id: &id, spec: &spec }, &job).await?;
+        service.store.register_promoted(NewJob::new(&workspace, &id, &spec), &job).await?;
     }
     let reply = service.store.claim(&workspace, &id, &store_id, seat.as_ref()).await?;
     service.announce_change(workspace.owner, &id).await;
@@ -81,10 +85,8 @@ pub async fn report(service: Arc<Service>, request: Request<ReportRequest>) -> R
 }
 
 pub async fn overview(service: Arc<Service>, request: Request<OverviewRequest>) -> Result<Overview> {
-    let executors = service.store.executors().await?;
-    let answers = join_all(executors.iter().map(|executor| service.ping(&executor.site, executor.id))).await;
-    let living = executors.into_iter().zip(answers).filter(|(_, answer)| answer.is_ok());
-    let workers = living.map(|(executor, _)| Worker {
+    let workers = service.living_executors(|_| true).await?.into_iter().map(|executor| Worker {
+        draining: executor.draining,
         site: executor.site.to_string(),
         executor: executor.id.to_string(),
         facts: Some(executor.facts),
@@ -94,7 +96,8 @@ pub async fn overview(service: Arc<Service>, request: Request<OverviewRequest>) 
         Ok(owner) => service.store.count_unfinished(owner).await?,
         Err(_) => (0, 0),
     };
-    Ok(Overview { workers: workers.collect(), queued_jobs, running_jobs })
+    let (maintained_unix_ms, deleted_jobs) = service.store.last_maintenance().await?;
+    Ok(Overview { workers: workers.collect(), queued_jobs, running_jobs, maintained_unix_ms, deleted_jobs })
 }
 
 fn site_of<Body>(request: &Request<Body>) -> Result<SiteId> {

@@ -7,7 +7,7 @@ use serde_json::json;
 use toolyard_common::settings::{Secret, Settings};
 use toolyard_gateway::Listening;
 
-use crate::serve::Ownership;
+use crate::ownership::{Owner, TokenSource};
 
 pub fn run(settings: &Settings) -> Result<()> {
     let host = if settings.host.contains(':') {
@@ -15,13 +15,14 @@ pub fn run(settings: &Settings) -> Result<()> {
     } else {
         settings.host.replace("0.0.0.0", "127.0.0.1")
     };
-    let local = Ownership::url(settings).map_or_else(|| format!("http://{host}:{}/mcp", settings.port), String::from);
-    let (url, token) = (mcp_url(settings, local), toolyard_gateway::token(settings)?);
+    let server =
+        Owner::of(settings).unwrap_or_else(|| Owner::with(settings, format!("http://{host}:{}/mcp", settings.port)));
+    let (url, token) = (mcp_url(settings, &server), server.token(settings)?);
     let token = token.as_ref().map(Secret::expose);
     crate::print(&format!(
         "URL:   {url}\nToken: {}\n\n{}",
         token.unwrap_or("none needed"),
-        client_settings(settings, &url, token)
+        client_settings(settings, &server, token)
     ))
 }
 
@@ -41,15 +42,19 @@ pub fn banner(settings: &Settings, listening: &Listening) -> String {
     format!(
         "Toolyard is ready at {local}\n\n{}\n{token_note}\
          The host back end is for trusted people: whoever can connect runs commands as the worker's user.\n",
-        client_settings(settings, &mcp_url(settings, local.clone()), token)
+        client_settings(settings, &Owner::with(settings, local.clone()), token)
     )
 }
 
-fn mcp_url(settings: &Settings, local: String) -> String {
-    settings.public_base_url.as_ref().map_or(local, |public| format!("{}/mcp", public.as_str().trim_end_matches('/')))
+fn mcp_url(settings: &Settings, server: &Owner) -> String {
+    settings
+        .public_base_url
+        .as_ref()
+        .map_or(server.url.clone(), |public| format!("{}/mcp", public.as_str().trim_end_matches('/')))
 }
 
-fn client_settings(settings: &Settings, url: &str, token: Option<&str>) -> String {
+fn client_settings(settings: &Settings, server: &Owner, token: Option<&str>) -> String {
+    let url = &mcp_url(settings, server);
     let over_http = |url: &str| match token {
         Some(token) => json!({ "type": "http", "url": url, "headers": { "Authorization": format!("Bearer {token}") } }),
         None => json!({ "type": "http", "url": url }),
@@ -59,8 +64,13 @@ fn client_settings(settings: &Settings, url: &str, token: Option<&str>) -> Strin
         .map(|token| format!(" --header {}", quoted(&format!("Authorization: Bearer {token}"))))
         .unwrap_or_default();
     let mut environment = json!({ "TOOLYARD_DATA_DIR": settings.data_dir.to_string_lossy() });
-    if let (Some(token), Some(_)) = (token, &settings.token) {
-        environment["TOOLYARD_TOKEN"] = token.into();
+    let carried = [
+        ("TOOLYARD_TOKEN", token.filter(|_| server.token == TokenSource::Setting)),
+        ("HOST_WORKSPACE_PATH", server.workspace_path.as_deref().and_then(|path| path.to_str())),
+        ("ENABLE_HOST_EXEC", (!server.host_exec).then_some("false")),
+    ];
+    for (name, value) in carried.into_iter().filter(|(_, value)| value.is_some()) {
+        environment[name] = value.into();
     }
     let program = std::env::current_exe().map_or("toolyard".into(), |path| path.to_string_lossy().into_owned());
     let over_stdio = json!({ "command": program, "args": ["stdio"], "env": environment });

@@ -49,7 +49,9 @@ async fn first_connection(options: &PgConnectOptions) -> Result<PgConnection> {
             Err(_) => sqlx::Error::Io(std::io::ErrorKind::TimedOut.into()),
         };
         let is_starting = error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == "57P03");
-        if !(is_starting || matches!(error, sqlx::Error::Io(_))) || began.elapsed() > WAIT_FOR_POSTGRES {
+        // A certificate that is refused arrives as invalid data, and waiting would not mend it.
+        let is_absent = matches!(&error, sqlx::Error::Io(error) if error.kind() != std::io::ErrorKind::InvalidData);
+        if !(is_starting || is_absent) || began.elapsed() > WAIT_FOR_POSTGRES {
             return Err(anyhow!("cannot connect to {place}: {error}; check DATABASE_URL"));
         }
         if !std::mem::replace(&mut has_warned, true) {

@@ -3,6 +3,9 @@
 
 mod connect;
 mod database;
+mod nats_users;
+mod operator;
+mod ownership;
 mod private;
 mod roles;
 mod serve;
@@ -14,7 +17,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use tokio_util::sync::CancellationToken;
 use toolyard_common::settings::{self, Settings};
@@ -46,6 +49,18 @@ enum Command {
     Executor,
     /// Bring the database's schema up to date, as the job service does when it starts
     Migrate,
+    /// List, add and drain the machines that hold workspaces
+    #[command(subcommand)]
+    Site(operator::sites::SiteCommand),
+    /// List and prune workspaces
+    #[command(subcommand)]
+    Workspace(operator::workspaces::WorkspaceCommand),
+    /// Write the users and permissions for a NATS of your own, and print each service's NATS_URL
+    NatsUsers {
+        /// NATS as the services reach it, such as tls://nats.example.com:4222
+        #[arg(long)]
+        server: Option<String>,
+    },
     /// Print the reference of tools
     Tools,
     /// Print the reference of settings
@@ -70,6 +85,15 @@ fn main() -> ExitCode {
         Command::Jobs => with_settings(roles::jobs),
         Command::Executor => with_settings(roles::executor),
         Command::Migrate => with_settings(roles::migrate),
+        Command::Site(command) => {
+            with_settings(async |settings, stop| interruptible(stop, operator::sites::run(&settings, command)).await)
+        }
+        Command::Workspace(command) => with_settings(async |settings, stop| {
+            interruptible(stop, operator::workspaces::run(&settings, command)).await
+        }),
+        Command::NatsUsers { server } => {
+            with_settings(async |settings, _| operator::sites::nats_users(&settings, server))
+        }
         Command::Tools => print(&toolyard_catalog::reference_page()),
         Command::Settings => print(&settings::reference_page()),
         Command::Runner { state_dir, build } => toolyard_runner::run(&state_dir, build),
@@ -92,6 +116,10 @@ fn with_settings(command: impl AsyncFnOnce(Arc<Settings>, CancellationToken) -> 
     // Not waiting, because a read of stdin cannot be interrupted.
     runtime.shutdown_background();
     done
+}
+
+async fn interruptible(stop: CancellationToken, work: impl Future<Output = Result<()>>) -> Result<()> {
+    stop.run_until_cancelled(work).await.context("interrupted")?
 }
 
 /// A reader that has gone, such as `head`, is no error.

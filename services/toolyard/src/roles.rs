@@ -14,7 +14,7 @@ use toolyard_jobs::Jobs;
 use crate::{connect, database};
 
 pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
-    let bus = Bus::connect(nats_url(&settings)?, Role::Service("gateway")).await?;
+    let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("gateway")).await?;
     let listening = Listening::open(settings.clone()).await?;
     let banner = connect::banner(&settings, &listening);
     let gateway = listening.serve(bus).await?;
@@ -25,7 +25,7 @@ pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result
 }
 
 pub async fn jobs(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
-    let bus = Bus::connect(nats_url(&settings)?, Role::Service("jobs")).await?;
+    let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("jobs")).await?;
     let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
     let jobs = Jobs::start(settings, bus, pool).await?;
     tracing::info!("the job service is ready");

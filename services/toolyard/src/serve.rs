@@ -1,24 +1,23 @@
 //! `toolyard serve`: every service in one process, on the same bus and store as when they run apart.
 
-use std::fs::{File, TryLockError};
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use tokio_util::sync::CancellationToken;
 use toolyard_common::bus::{Bus, Role};
-use toolyard_common::data_dir;
 use toolyard_common::settings::Settings;
 use toolyard_executor::Executor;
 use toolyard_gateway::{Gateway, Listening};
 use toolyard_jobs::Jobs;
 
+use crate::nats_users::{self, NatsUsers};
+use crate::ownership::{Owner, Ownership};
 use crate::private::{self, Supervised};
 use crate::{connect, database};
 
 pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
     let already_running = || {
-        let at = Ownership::url(&settings).map(|url| format!(", at {url}")).unwrap_or_default();
+        let at = Owner::of(&settings).map(|owner| format!(", at {}", owner.url)).unwrap_or_default();
         anyhow!(
             "Toolyard is already running on {}{at}; use that one, or set TOOLYARD_DATA_DIR to another",
             settings.data_dir.display()
@@ -32,7 +31,11 @@ pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()>
     Executor::check(&settings)?;
     let listening = Listening::open(settings.clone()).await?;
     let ownership = early.map_or_else(take, Ok)?;
-    let banner = connect::banner(&settings, &listening);
+    let banner = format!(
+        "{}The default workspace is {}.\n",
+        connect::banner(&settings, &listening),
+        settings.main_folder().display()
+    );
     let Some(server) = stop.run_until_cancelled(Server::start(settings, ownership, listening)).await.transpose()?
     else {
         return Ok(());
@@ -42,47 +45,6 @@ pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()>
     tracing::info!("stopping; running jobs go on, and are picked up at the next start");
     server.stop().await;
     Ok(())
-}
-
-/// Being the one server of a data directory. The lock goes with the process, however that ends.
-pub struct Ownership {
-    url_file: PathBuf,
-    _lock: File,
-}
-
-impl Ownership {
-    pub fn take(settings: &Settings) -> Result<Option<Self>> {
-        data_dir::create(&settings.data_dir)?;
-        let path = settings.data_dir.join("serve.lock");
-        let lock = File::options().create(true).append(true).open(&path);
-        let lock = lock.with_context(|| {
-            format!("cannot write {}; set TOOLYARD_DATA_DIR to a folder you can write", path.display())
-        })?;
-        match lock.try_lock() {
-            Ok(()) => {
-                let url_file = Self::url_file(settings);
-                let _ = std::fs::remove_file(&url_file);
-                Ok(Some(Self { url_file, _lock: lock }))
-            }
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
-        }
-    }
-
-    /// Where the owner listens, once it is ready.
-    pub fn url(settings: &Settings) -> Option<url::Url> {
-        std::fs::read_to_string(Self::url_file(settings)).ok()?.trim().parse().ok()
-    }
-
-    fn url_file(settings: &Settings) -> PathBuf {
-        settings.data_dir.join("serve.url")
-    }
-}
-
-impl Drop for Ownership {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.url_file);
-    }
 }
 
 pub struct Server {
@@ -106,21 +68,28 @@ impl Server {
             anyhow::Ok((database::open(options).await?, process))
         };
         let nats = async {
-            match &settings.nats_url {
-                Some(url) => Ok((url.clone(), None)),
-                None => private::nats::start(&settings, &programs).await.map(|(url, process)| (url, Some(process))),
+            if let Some(url) = &settings.nats_url {
+                return Ok(([url.clone(), url.clone(), url.clone()], None));
             }
+            let site = nats_users::site_user(&Executor::site_of(&settings)?);
+            let users = NatsUsers::update(&settings, |users| {
+                users.add(&site);
+                Ok(())
+            })?;
+            let (address, process) = private::nats::start(&settings, &programs).await?;
+            Ok(([nats_users::JOBS, nats_users::GATEWAY, &site].map(|name| users.url(name, &address)), Some(process)))
         };
-        let ((pool, postgres), (nats_url, nats)) = tokio::try_join!(postgres, nats)?;
+        let ((pool, postgres), ([jobs_url, gateway_url, site_url], nats)) = tokio::try_join!(postgres, nats)?;
 
-        let jobs = Jobs::start(settings.clone(), Bus::connect(&nats_url, Role::Service("jobs")).await?, pool).await?;
-        let gateway_bus = Bus::connect(&nats_url, Role::Service("gateway")).await?;
-        let executor = Executor::start(settings.clone(), &nats_url).await?;
+        let jobs_bus = Bus::connect(&settings, &jobs_url, Role::Service(nats_users::JOBS)).await?;
+        let jobs = Jobs::start(settings.clone(), jobs_bus, pool).await?;
+        let gateway_bus = Bus::connect(&settings, &gateway_url, Role::Service(nats_users::GATEWAY)).await?;
+        let executor = Executor::start(settings.clone(), &site_url).await?;
         // Before the gateway answers anyone, so that the first call finds a worker.
         executor.registered().await?;
         let url = listening.local_url.join("mcp")?;
         let gateway = listening.serve(gateway_bus).await?;
-        data_dir::write(&ownership.url_file, url.as_str())?;
+        ownership.announce(&settings, url.into());
         Ok(Self {
             gateway,
             executor,

@@ -9,43 +9,66 @@ use tokio_util::sync::CancellationToken;
 use toolyard_common::settings::Settings;
 use toolyard_gateway::{Listening, stdio};
 
-use crate::serve::{Ownership, Server};
+use crate::ownership::{Owner, Ownership};
+use crate::serve::Server;
 
 /// For another process that has the data directory and is starting or stopping.
 const WAIT_FOR_THE_OWNER: Duration = Duration::from_secs(60);
 
+struct Session {
+    /// With the workspace and the restriction of the first server used, so that a takeover changes neither.
+    settings: Settings,
+    has_begun: bool,
+    own: Option<Server>,
+}
+
 pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
-    let own = Mutex::new(None);
-    let relayed = stop.run_until_cancelled(stdio::relay(async || locate(&settings, &own).await)).await;
-    if let Some(server) = own.into_inner() {
+    // Nobody else needs to know the port of a server of our own, so it takes none that something else may want.
+    let settings = Settings { host: "127.0.0.1".to_owned(), port: 0, ..Arc::unwrap_or_clone(settings) };
+    let session = Mutex::new(Session { settings, has_begun: false, own: None });
+    let relayed = stop.run_until_cancelled(stdio::relay(async || session.lock().await.locate().await)).await;
+    if let Some(server) = session.into_inner().own {
         server.stop().await;
     }
     relayed.unwrap_or(Ok(()))
 }
 
-async fn locate(settings: &Settings, own: &Mutex<Option<Server>>) -> Result<stdio::Server> {
-    if let Some(url) = &settings.server_url {
-        return Ok(stdio::Server { url: url.clone(), token: settings.token.clone() });
+impl Session {
+    async fn locate(&mut self) -> Result<stdio::Server> {
+        if let Some(url) = &self.settings.server_url {
+            return Ok(stdio::Server { url: url.clone(), token: self.settings.token.clone() });
+        }
+        let began = Instant::now();
+        loop {
+            if let Some(ownership) = Ownership::take(&self.settings)? {
+                let settings = Arc::new(self.settings.clone());
+                let listening = Listening::open(settings.clone()).await?;
+                self.own = Some(Server::start(settings, ownership, listening).await?);
+            }
+            if let Some(owner) = Owner::of(&self.settings)
+                && let url = url::Url::parse(&owner.url)?
+                && tokio::net::TcpStream::connect(&*url.socket_addrs(|| None)?).await.is_ok()
+            {
+                self.agree_with(&owner)?;
+                return Ok(stdio::Server { url, token: owner.token(&self.settings)? });
+            }
+            let data_dir = self.settings.data_dir.display();
+            ensure!(began.elapsed() < WAIT_FOR_THE_OWNER, "the Toolyard that has {data_dir} does not answer");
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
     }
-    let mut own = own.lock().await;
-    let began = Instant::now();
-    loop {
-        if let Some(ownership) = Ownership::take(settings)? {
-            // Nobody else needs to know the port, so it takes none that something else may want.
-            let settings = Arc::new(Settings { host: "127.0.0.1".to_owned(), port: 0, ..settings.clone() });
-            let listening = Listening::open(settings.clone()).await?;
-            *own = Some(Server::start(settings, ownership, listening).await?);
-        }
-        if let Some(url) = Ownership::url(settings)
-            && tokio::net::TcpStream::connect(&*url.socket_addrs(|| None)?).await.is_ok()
-        {
-            return Ok(stdio::Server { url, token: toolyard_gateway::token(settings)? });
-        }
-        ensure!(
-            began.elapsed() < WAIT_FOR_THE_OWNER,
-            "the Toolyard that has {} does not answer",
-            settings.data_dir.display()
-        );
-        tokio::time::sleep(Duration::from_millis(50)).await;
+
+    /// A client that asked for one project, or for no commands, must not silently get another's settings.
+    fn agree_with(&mut self, owner: &Owner) -> Result<()> {
+        let settings = &mut self.settings;
+        let running = format!("the server that is running on {}", settings.data_dir.display());
+        let advice = "stop it, or give this client a TOOLYARD_DATA_DIR of its own";
+        let minds_the_folder = self.has_begun || settings.host_workspace_path.is_some();
+        let folder_is_wrong = minds_the_folder && settings.host_workspace_path != owner.workspace_path;
+        ensure!(!folder_is_wrong, "{running} has another HOST_WORKSPACE_PATH; {advice}");
+        ensure!(settings.host_exec || !owner.host_exec, "{running} does not have ENABLE_HOST_EXEC=false; {advice}");
+        (settings.host_workspace_path, settings.host_exec) = (owner.workspace_path.clone(), owner.host_exec);
+        self.has_begun = true;
+        Ok(())
     }
 }

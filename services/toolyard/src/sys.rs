@@ -62,7 +62,13 @@ pub fn tie_to_this_process(command: &mut Command, folder: &File, account: Option
 }
 
 pub fn send(child: &Child, signal: Signal) {
-    if let Some(pid) = child.id() {
-        let _ = nix::sys::signal::kill(Pid::from_raw(pid.cast_signed()), signal);
-    }
+    child.id().inspect(|pid| send_to(*pid, signal));
+}
+
+pub fn send_to(pid: u32, signal: Signal) {
+    let _ = nix::sys::signal::kill(Pid::from_raw(pid.cast_signed()), signal);
+}
+
+pub fn host_name() -> String {
+    nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default()
 }

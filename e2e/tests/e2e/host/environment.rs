@@ -92,3 +92,18 @@ async fn with_host_execution_off_nothing_runs_or_is_written() {
     assert_eq!(client.ok("devbox_list_files", json!({})).await.stdout(), "");
     assert_has!(client.ok("host_status", json!({})).await.data(), { "enabled": false });
 }
+
+#[tokio::test]
+async fn a_queued_job_does_not_run_in_another_project() {
+    let mut server = Server::start(&[("MCP_EXEC_MAX_CONCURRENT", "1")]).await;
+    let client = server.client.clone();
+    let blocker =
+        client.ok("devbox_exec_start", json!({ "command": crate::UNTIL_GO, "resource_class": "light" })).await.job_id();
+    client.await_status(&blocker, "running").await;
+    let queued = client.start_job("touch ran").await;
+    server.process.stop().await;
+    server.restart(&[("HOST_WORKSPACE_PATH", "other")]).await;
+    std::fs::write(server.folder.join("data/workspace/go"), "").unwrap();
+    assert_has!(client.finished(&queued).await, { "status": "failed", "errorCode": "WORKSPACE_UNAVAILABLE" });
+    assert_has!(client.finished(&client.start_job("[ ! -e ran ]").await).await, { "status": "succeeded" });
+}

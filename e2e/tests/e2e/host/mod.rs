@@ -3,6 +3,9 @@
 mod environment;
 mod protocol;
 mod refusals;
+mod retention;
+mod scheduling;
 mod separate;
+mod sites;
 mod starting;
 mod stdio;

@@ -37,6 +37,7 @@ async fn a_bad_start_names_its_cause_and_creates_nothing() {
         ("serve", &[("MCP_AUTH_MODE", "none"), ("HOST", "0.0.0.0")], "TOOLYARD_ALLOW_UNAUTHENTICATED"),
         ("serve", &[("TOOLYARD_TOOLSETS", "core,fils")], "not \"fils\""),
         ("serve", &[("TOOLYARD_CONFIG", "absent.toml")], "absent.toml"),
+        ("serve", &[("HOST_WORKSPACE_PATH", "typo/project")], "typo/project, which is not a folder"),
         ("serve", &[("HOST_SHELL", "/no/such/shell")], "HOST_SHELL"),
         ("serve", &[("TOOLYARD_POSTGRES_BIN", "/nowhere")], "sudo apt-get install postgresql"),
         ("serve", &[("TOOLYARD_NATS_SERVER", "/nowhere")], "sudo apt-get install nats-server"),
@@ -100,7 +101,7 @@ async fn the_private_servers_are_closed_to_other_users() {
     let folder = Folder::default();
     fs::create_dir(folder.join("data")).unwrap();
     let server = Server::start_in(folder, &[], |_| {}).await;
-    for private in ["postgres", "nats", "token"] {
+    for private in ["postgres", "nats", "nats-users", "token"] {
         assert_eq!(
             fs::metadata(server.folder.join("data").join(private)).unwrap().permissions().mode() & 0o077,
             0,

@@ -72,3 +72,21 @@ async fn a_refusal_by_a_remote_server_answers_its_request() {
     assert!(reply["id"] == 5 && reply["error"]["message"].as_str().unwrap().contains("token is wrong"), "{reply}");
     session.close().await;
 }
+
+#[tokio::test]
+async fn another_shell_is_told_how_the_running_server_differs() {
+    let settings = [("HOST_WORKSPACE_PATH", "one"), ("TOOLYARD_TOKEN", "chosen")];
+    let server = Server::start(&settings).await;
+    let said = async |command: &str, settings: &[(&str, &str)]| {
+        let output = server.folder.run(&[command], settings).await;
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    assert!(
+        said("stdio", &[("HOST_WORKSPACE_PATH", "two"), settings[1]]).await.contains("another HOST_WORKSPACE_PATH")
+    );
+    assert!(said("stdio", &[("ENABLE_HOST_EXEC", "false"), settings[1]]).await.contains("ENABLE_HOST_EXEC=false"));
+    assert!(said("connect", &[]).await.contains("from TOOLYARD_TOKEN") && !server.folder.join("data/token").exists());
+    let printed = said("connect", &[settings[1], ("PUBLIC_BASE_URL", "https://tools.example.com/mcp")]).await;
+    assert!(printed.contains(&format!("\"HOST_WORKSPACE_PATH\":{:?}", server.folder.join("one"))), "{printed}");
+    assert!(printed.starts_with("URL:   https://tools.example.com/mcp\n"));
+}

@@ -18,8 +18,8 @@ async fn loose_arguments_are_understood_or_named() {
         client.write("file", content).await;
         assert_eq!(client.bytes("file").await, content.as_bytes());
     }
-    let stray = client.ok("devbox_exec", json!({ "command": "true", "cwd": "a" })).await;
-    assert_has!(stray.data(), { "ignored_arguments": ["cwd"] });
+    let stray = client.ok("devbox_exec", json!({ "command": "true", "why": "a" })).await;
+    assert_has!(stray.data(), { "ignored_arguments": ["why"] });
 
     for (name, value) in [
         ("timeout_seconds", json!("soon")),
@@ -27,6 +27,7 @@ async fn loose_arguments_are_understood_or_named() {
         ("max_output_chars", json!(99)),
         ("working_dir", json!({ "path": "a" })),
         ("command", json!(["touch", "ran"])),
+        ("cwd", json!("a")),
         ("command", json!(null)),
         ("command", json!("touch ran\0")),
     ] {

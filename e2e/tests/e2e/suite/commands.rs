@@ -200,6 +200,7 @@ async fn a_program_gets_its_arguments_untouched() {
         run("/opt/x/PRINTF.exe", &["[%s]", "a b", "$HOME", "*", "", "'"]).await.stdout(),
         "[a b][$HOME][*][][']"
     );
+    assert!(run("./venv/bin/sh", &[]).await.summary().contains("the sh on PATH"));
     run("rm", &["x"]).await.failed("PROGRAM_NOT_ALLOWED", &["rm", "git", "devbox_exec"]);
     run("no-such-program", &[]).await.failed("LAUNCH_FAILED", &["no-such-program", "PATH"]);
     run("git status", &[]).await.failed("INVALID_ARGUMENT", &["`args`"]);

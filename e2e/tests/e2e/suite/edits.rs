@@ -28,6 +28,9 @@ async fn an_edit_changes_only_the_bytes_that_it_names() {
     }
     client.sh(r"printf 'n=4\n# se\361or\n' > file").await;
     edit(client, "file", "n=4", "n=ñ").await.failed("NOT_TEXT", &["iconv"]);
+    edit(client, "file", "se\u{FFFD}or", "mister").await.failed("NOT_TEXT", &["not UTF-8"]);
+    client.sh(r"printf '\225\134' > shift-jis").await;
+    edit(client, "shift-jis", "\\", "/").await.failed("NOT_TEXT", &["middle"]);
 
     client.sh("mkdir real; echo one > real/script; chmod 751 real/script; ln -s real/script link").await;
     let answer = edit(client, "link", "one", "two").await.succeeded();

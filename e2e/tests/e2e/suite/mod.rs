@@ -3,11 +3,13 @@
 
 mod arguments;
 mod commands;
+mod durable;
 mod edits;
 mod jobs;
 mod reading;
 mod sdks;
 mod searching;
+mod workspaces;
 mod writing;
 
 pub use self::sdks::run_sdk;

@@ -72,6 +72,11 @@ async fn ranges_page_through_a_file_without_splitting_a_character() {
         "path encoding sampled_file_bytes offset_bytes_requested bytes_returned read_bytes_sha256 truncated atomic_snapshot",
     );
 
+    let sizeless = client
+        .ok("devbox_read_text_range", json!({ "path": "/proc/meminfo", "offset_bytes": 3, "max_bytes": 5 }))
+        .await;
+    assert_has!(sizeless.data(), { "text": "Total", "next_offset_bytes": 8, "eof": false });
+
     let past = client.ok("devbox_read_large_file", json!({ "path": "text", "offset_bytes": 999 })).await;
     assert_has!(past.data(), { "offset_bytes_requested": 999, "offset_bytes": 50, "bytes_returned": 0, "eof": true, "content_base64": "" });
     let part = client.ok("devbox_read_large_file", json!({ "path": "text", "offset_bytes": 1, "max_bytes": 2 })).await;

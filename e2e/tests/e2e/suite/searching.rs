@@ -56,6 +56,7 @@ async fn a_search_answers_as_ripgrep_does() {
     );
     assert_has!(search(json!({ "max_matches": 3 })).await, { "truncated": false });
     assert!(search(json!({ "max_file_bytes": 12 })).await.stderr().contains("max_file_bytes: 1 path"));
+    assert_eq!(search(json!({ "path": "r/src/b.txt", "max_file_bytes": 1 })).await.stdout(), "r/src/b.txt:1:needle\n");
     search(json!({ "glob": "[" })).await.failed("INVALID_ARGUMENT", &["`glob`"]);
     search(json!({ "path": "r/scr" })).await.failed("ENOENT", &["src"]);
 

@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::n;
+use super::{NAME, n};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ShellLine {
@@ -66,13 +66,48 @@ pub enum ClassChoice {
     Light,
     Heavy,
     IoHeavy,
+    Service,
 }
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Scheduling {
-    /// How much of the worker the job needs; auto reads the command.
+    /// How much of the worker the job needs; auto reads the command. A service takes no slot and has no time limit.
     #[serde(default)]
     pub resource_class: ClassChoice,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Keyed {
+    /// Your own unique name for this run. A repeat with the same key runs nothing and returns the first result.
+    #[schemars(length(max = 200))]
+    pub idempotency_key: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct JobSubmit {
+    #[schemars(length(min = 1, max = 80), pattern(NAME))]
+    pub task_id: String,
+    /// Unique within the task.
+    #[schemars(length(min = 1, max = 80), pattern(NAME))]
+    pub operation_id: String,
+    #[serde(default)]
+    pub label: String,
+    /// A shell line. Give this or program.
+    pub command: Option<String>,
+    /// An allowlisted program.
+    pub program: Option<String>,
+    #[serde(default)]
+    #[schemars(length(max = 256))]
+    pub args: Vec<String>,
+    /// Text for the program's stdin.
+    pub input: Option<String>,
+    #[serde(flatten)]
+    pub launch: Launch,
+    #[serde(flatten)]
+    pub scheduling: Scheduling,
+    /// Deny writes, as devbox_exec_readonly does.
+    #[serde(default)]
+    pub read_only: bool,
 }
 
 /// The arguments of a tool that are made of shared parts.
@@ -88,17 +123,18 @@ macro_rules! composed {
 
 composed! {
     Exec { line: ShellLine, launch: Launch, user: AsUser, shaping: Shaping }
+    KeyedExec { exec: Exec, key: Keyed }
     RunProgram { program: Program, launch: Launch, user: AsUser, shaping: Shaping }
     HostExec { line: ShellLine, launch: Launch, shaping: Shaping }
     HostRunProgram { program: Program, launch: Launch, shaping: Shaping }
     ExecStart {
-        line: ShellLine, launch: Launch, user: AsUser, scheduling: Scheduling;
+        line: ShellLine, launch: Launch, user: AsUser, scheduling: Scheduling, key: Keyed;
         /// Deny writes, as devbox_exec_readonly does.
         #[serde(default)]
         pub read_only: bool,
     }
     RunProgramStart {
-        program: Program, launch: Launch, user: AsUser, scheduling: Scheduling;
+        program: Program, launch: Launch, user: AsUser, scheduling: Scheduling, key: Keyed;
         /// Text for stdin.
         pub input: Option<String>,
     }

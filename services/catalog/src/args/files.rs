@@ -1,10 +1,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{count, n, yes};
-
-/// The largest whole number that JSON carries exactly.
-const MAX_OFFSET: u64 = 9_007_199_254_740_991;
+use super::{MAX_OFFSET, count, n, yes};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Walk {

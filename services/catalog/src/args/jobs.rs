@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{count, n, yes};
+use super::{MAX_OFFSET, NAME, count, n, yes};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct JobCancel {
@@ -42,10 +42,10 @@ pub struct JobLogs {
     #[serde(default)]
     pub stream: StreamChoice,
     /// Read forward from this byte: 0, then logs.stdout.nextOffset. Leave it out for the end of the log.
-    #[schemars(range(min = 0, max = 9_007_199_254_740_991_u64))]
+    #[schemars(range(min = 0, max = MAX_OFFSET))]
     pub stdout_offset: Option<u64>,
     /// The same for stderr.
-    #[schemars(range(min = 0, max = 9_007_199_254_740_991_u64))]
+    #[schemars(range(min = 0, max = MAX_OFFSET))]
     pub stderr_offset: Option<u64>,
 }
 
@@ -60,7 +60,7 @@ pub enum JobOrder {
 #[derive(Deserialize, JsonSchema)]
 pub struct JobList {
     /// Only this task's jobs.
-    #[schemars(length(min = 1, max = 80), pattern("^[a-z0-9_-]+$"))]
+    #[schemars(length(min = 1, max = 80), pattern(NAME))]
     pub task_id: Option<String>,
     /// Any of queued, running, cancel_requested, succeeded, failed, cancelled, timed_out and interrupted.
     #[serde(default)]
@@ -69,9 +69,32 @@ pub struct JobList {
     pub workspace: Option<String>,
     #[serde(default)]
     pub order: JobOrder,
+    #[serde(flatten)]
+    pub page: Page,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Page {
     /// next_cursor of the previous page.
     pub cursor: Option<String>,
     #[serde(default = "n::<50>")]
     #[schemars(range(min = 1, max = 100))]
     pub limit: u64,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct TaskGet {
+    #[schemars(length(min = 1, max = 80), pattern(NAME))]
+    pub task_id: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct TaskPut {
+    #[serde(flatten)]
+    pub task: TaskGet,
+    /// 0 for a new task.
+    #[schemars(range(min = 0, max = MAX_OFFSET))]
+    pub expected_revision: u64,
+    /// Any JSON, up to 65536 bytes.
+    pub state: serde_json::Value,
 }

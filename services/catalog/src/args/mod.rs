@@ -15,6 +15,41 @@ pub use self::commands::*;
 pub use self::files::*;
 pub use self::jobs::*;
 
+/// The largest whole number that JSON carries exactly.
+const MAX_OFFSET: u64 = 9_007_199_254_740_991;
+
+const NAME: &str = "^[a-z0-9_-]+$";
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum WorkspaceAction {
+    Create,
+    Delete,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct ManageWorkspace {
+    pub action: WorkspaceAction,
+    #[schemars(length(min = 1, max = 63), pattern(NAME))]
+    pub name: String,
+    /// What it is for, to be found again by.
+    #[schemars(length(max = 1000))]
+    pub description: Option<String>,
+    /// One of devbox_capabilities' execution_profiles. Default: the site's own.
+    pub profile: Option<String>,
+    /// Default: a suitable site with room.
+    pub site: Option<String>,
+    #[serde(flatten)]
+    pub forcible: Forcible,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Forcible {
+    /// Cancel running work rather than refuse.
+    #[serde(default)]
+    pub force: bool,
+}
+
 /// The argument that the route adds to every tool that works in a workspace.
 #[derive(Deserialize)]
 pub struct InWorkspace {

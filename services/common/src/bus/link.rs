@@ -17,7 +17,7 @@ use toolyard_proto::subjects::realm;
 
 use super::{BusError, Role};
 use crate::lifecycle::Backoff;
-use crate::settings::Secret;
+use crate::settings::{Secret, Settings};
 
 /// How long a request waits for a connection that is just being made.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(1);
@@ -34,10 +34,25 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub async fn connect(url: &Secret, role: &Role, purpose: &'static str) -> anyhow::Result<Arc<Self>> {
+    pub async fn connect(
+        settings: &Settings,
+        url: &Secret,
+        role: &Role,
+        purpose: &'static str,
+    ) -> anyhow::Result<Arc<Self>> {
         let servers: Vec<async_nats::ServerAddr> =
             url.expose().split(',').map(|url| url.trim().parse()).collect::<Result<_, _>>().context("NATS_URL")?;
-        let client = options(&servers, role, purpose).connect(servers).await.context("cannot connect to NATS_URL")?;
+        let mut options = options(&servers, role, purpose);
+        // Without NATS_URL the certificate is the private server's own, and this connection is on loopback.
+        if settings.nats_url.is_some() {
+            if let Some(authorities) = &settings.nats_ca {
+                options = options.add_root_certificates(authorities.clone()).require_tls(true);
+            }
+            if let Some((certificate, key)) = settings.nats_cert.clone().zip(settings.nats_key.clone()) {
+                options = options.add_client_certificate(certificate, key).require_tls(true);
+            }
+        }
+        let client = options.connect(servers).await.context("cannot connect to NATS_URL")?;
         let address = format!("{}.{}", role.name(), uuid::Uuid::new_v4().simple());
         let mut replies = client.subscribe(format!("{}.reply.{address}.*", role.realms())).await?;
         let waiting = Waiting::default();

@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::stream::FuturesUnordered;
+use futures::{StreamExt, TryStreamExt};
 use prost::Message;
 use toolyard_proto::subjects::{self, Subject};
 use toolyard_proto::v1::frame::Content;
@@ -21,7 +22,7 @@ use toolyard_proto::{MAX_MESSAGE_BYTES, SiteId};
 use self::link::Link;
 pub use self::serve::Request;
 use self::stream::Offer;
-use crate::settings::Secret;
+use crate::settings::{Secret, Settings};
 
 /// Larger bodies travel as a byte stream.
 const MAX_INLINE_BYTES: usize = 64 << 10;
@@ -31,6 +32,8 @@ const WORKING_EVERY: Duration = Duration::from_secs(2);
 
 /// A request that gets no sign of life for this long has lost its service or its reply.
 const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+
+const MAX_ASKED_AT_ONCE: usize = 6;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BusError {
@@ -80,9 +83,9 @@ pub struct Bus {
 
 impl Bus {
     /// Returns at once and keeps connecting for as long as the client lives.
-    pub async fn connect(url: &Secret, role: Role) -> anyhow::Result<Self> {
-        let control = Link::connect(url, &role, "control").await?;
-        let streams = stream::Streams::start(Link::connect(url, &role, "streams").await?, &role).await?;
+    pub async fn connect(settings: &Settings, url: &Secret, role: Role) -> anyhow::Result<Self> {
+        let control = Link::connect(settings, url, &role, "control").await?;
+        let streams = stream::Streams::start(Link::connect(settings, url, &role, "streams").await?, &role).await?;
         Ok(Self { control, streams })
     }
 
@@ -115,6 +118,24 @@ impl Bus {
         request: &Req,
     ) -> Result<Reply, BusError> {
         tokio::time::timeout(limit, self.request(subject, request)).await.unwrap_or(Err(BusError::Lost))
+    }
+
+    /// For a request that is harmless to repeat. A replica that hangs goes on getting its share of requests, so this
+    /// asks again `every` so often, and takes the first answer.
+    pub async fn request_any<Req: Message, Reply: Message + Default>(
+        &self,
+        every: Duration,
+        subject: impl Fn() -> Subject<Req, Reply>,
+        request: &Req,
+    ) -> Result<Reply, BusError> {
+        let mut asked = FuturesUnordered::from_iter([self.request(subject(), request)]);
+        loop {
+            match tokio::time::timeout(every, asked.next()).await {
+                Ok(answer) => return answer.unwrap_or(Err(BusError::Lost)),
+                Err(_) if asked.len() < MAX_ASKED_AT_ONCE => asked.push(self.request(subject(), request)),
+                Err(_) => return Err(BusError::Lost),
+            }
+        }
     }
 
     /// Sends a small notice that may be lost.

@@ -23,6 +23,15 @@ pub struct Profile {
     pub shell: Option<String>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    #[serde(default, deserialize_with = "size")]
+    pub disk_quota: Option<u64>,
+}
+
+/// A number of bytes, or text such as "10gb".
+fn size<'de, D: serde::Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {
+    let value = toml::Value::deserialize(value)?;
+    let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+    super::parse::any_size(&text).map(Some).map_err(|expected| serde::de::Error::custom(format!("expected {expected}")))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -74,7 +83,7 @@ impl ConfigFile {
 impl Settings {
     /// The profiles that this worker offers, the default first. Each back end has one of its own name.
     pub fn profiles(&self) -> Vec<(String, Profile)> {
-        let built_in = Profile { backend: self.runtime_mode, shell: None, env: BTreeMap::new() };
+        let built_in = Profile { backend: self.runtime_mode, shell: None, env: BTreeMap::new(), disk_quota: None };
         let mut profiles = self.file.profiles.clone();
         profiles.entry(self.runtime_mode.name().to_owned()).or_insert(built_in);
         let default = self.file.default_profile.as_deref().unwrap_or(self.runtime_mode.name());

@@ -1,5 +1,6 @@
 //! Every setting: its name, default, meaning and parser. The struct and the reference page both come from here.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -55,6 +56,15 @@ settings! {
         "DATABASE_URL" = "" => database_url: Option<Secret> = optional(database_url);
         /// NATS 2.9 or newer; several servers are separated by commas. Unset: `serve` runs a private one.
         "NATS_URL" = "" => nats_url: Option<Secret> = optional(nats_url);
+        /// A PEM file of the authorities that a `tls://` NATS is checked against. Unset: the system's.
+        "TOOLYARD_NATS_CA" = "" => nats_ca: Option<PathBuf> = optional(file);
+        /// A PEM certificate. The private NATS presents it to other machines; with `NATS_URL`, it is this client's.
+        "TOOLYARD_NATS_CERT" = "" => nats_cert: Option<PathBuf> = optional(file);
+        /// Its PEM key.
+        "TOOLYARD_NATS_KEY" = "" => nats_key: Option<PathBuf> = optional(file);
+        /// Where the private NATS listens, such as `0.0.0.0:4222`, so that other sites can join. Unset: a free
+        /// loopback port.
+        "TOOLYARD_NATS_LISTEN" = "" => nats_listen: Option<SocketAddr> = optional(socket_address);
         /// The folder of `initdb` and `postgres`, for the private Postgres. Unset: `PATH` and the usual places.
         "TOOLYARD_POSTGRES_BIN" = "" => postgres_bin: Option<PathBuf> = optional(path);
         /// The `nats-server` program, for the private NATS. Unset: `PATH` and the usual places.
@@ -76,7 +86,7 @@ settings! {
         /// The port to listen on. 0 picks a free one.
         "PORT" = "8100" => port: u16 = number(0..=65535);
         /// The address that clients use, when there is a proxy or tunnel in front. Its host and origin are allowed.
-        "PUBLIC_BASE_URL" = "" => public_base_url: Option<Url> = optional(http_url);
+        "PUBLIC_BASE_URL" = "" => public_base_url: Option<Url> = optional(base_url);
         /// `token` (a bearer token) or `none` (anyone who can connect).
         "MCP_AUTH_MODE" = "token" => auth_mode: AuthMode =
             choice(&[("token", AuthMode::Token), ("none", AuthMode::None)]);
@@ -131,6 +141,15 @@ settings! {
         "HOST_PROGRAM_ALLOWLIST_REPLACE" = "false" => host_allowlist_replace: bool = flag;
         /// The whole list for `devbox_run_program` and its job form. Unset: the host's list.
         "DEVBOX_PROGRAM_ALLOWLIST" = "" => devbox_allowlist: Vec<String> = list(name);
+        /// The size past which a workspace takes only reads and clean-ups. A profile's `disk_quota` overrides it.
+        /// Unset: none.
+        "TOOLYARD_WORKSPACE_QUOTA" = "" => workspace_quota: Option<u64> = optional(any_size);
+        /// With less free space than this, the disk is critical and heavy work is refused.
+        "TOOLYARD_DISK_FLOOR" = "512mb" => disk_floor: u64 = size(0..=1 << 50);
+        /// Space that each site holds back for logs and job records, and gives up when its disk is full.
+        "TOOLYARD_LOG_RESERVE" = "32mb" => log_reserve: u64 = size(0..=1 << 40);
+        /// How long the tool versions in `devbox_status` are kept.
+        "DEVBOX_VERSION_CACHE_MS" = "600000" => version_cache: Duration = millis(1000..=DAY_MS);
     }
     "Admission (for each executor)" {
         /// Slots for commands and jobs. Unset: four for each core, and at least 8.
@@ -158,6 +177,10 @@ settings! {
         "MCP_BACKGROUND_QUEUE_TIMEOUT_MS" = "86400000" => background_queue_timeout: Duration = millis(1..=30 * DAY_MS);
         /// Unfinished jobs that one owner may have.
         "MCP_JOB_MAX_ACTIVE_RUNNERS" = "1000" => max_active_jobs: u32 = number(1..=100_000);
+        /// Unfinished jobs that one task may have. Unset: as many as its owner.
+        "MCP_JOB_MAX_RUNNERS_PER_TASK" = "" => max_jobs_per_task: Option<u32> = optional(number(1..=100_000));
+        /// Workspaces that one owner may have.
+        "TOOLYARD_MAX_WORKSPACES" = "50" => max_workspaces: u32 = number(1..=1000);
         /// Each stream of a job's log is complete up to this size times one more than the next setting. Past that,
         /// its head and its last mebibyte are kept.
         "MCP_JOB_LOG_MAX_BYTES" = "32mb" => job_log_max_bytes: u64 = size(4096..=1 << 40);
@@ -170,6 +193,20 @@ settings! {
         /// A running job whose site has been silent this long ends as `interrupted`. Outages of NATS, Postgres and
         /// the job service do not count.
         "TOOLYARD_LEASE_SECONDS" = "120" => lease: Duration = seconds(1..=86400);
+    }
+    "Retention (for each owner)" {
+        /// A finished job and its log are deleted after this long.
+        "MCP_JOB_RETENTION_HOURS" = "720" => job_retention: Duration = hours(1..=876_000);
+        /// Past this much of finished jobs' logs, the oldest jobs are deleted.
+        "MCP_JOB_STORE_MAX_BYTES" = "2gb" => job_store_max_bytes: u64 = any_size;
+        /// Past this many finished jobs, the oldest are deleted.
+        "MCP_JOB_STORE_MAX_TERMINAL_JOBS" = "100000" => job_store_max_jobs: u32 = number(1..=1_000_000_000);
+        /// A receipt is kept this long, and for as long as its job is. Until then a repeated submit runs nothing.
+        "TOOLYARD_RECEIPT_HOURS" = "2160" => receipt_retention: Duration = hours(1..=876_000);
+        /// With this many receipts, new operations are refused until the oldest expire.
+        "MCP_JOB_MAX_OPERATION_RECEIPTS" = "1000000" => max_receipts: u32 = number(1..=1_000_000_000);
+        /// How often these limits are applied.
+        "TOOLYARD_MAINTENANCE_SECONDS" = "300" => maintenance: Duration = seconds(1..=86400);
     }
 }
 
@@ -191,7 +228,6 @@ pub(super) const WITHOUT_EFFECT: &[&str] = &[
     "DEVBOX_PROJECT_ROOT",
     "DEVBOX_RETIRED_CONTAINER_GRACE_MS",
     "DEVBOX_TMP_VOLUME_NAME",
-    "DEVBOX_VERSION_CACHE_MS",
     "DEVBOX_WORKSPACE_PATH",
     "DOCKER_COMMAND_TIMEOUT_MS",
     "ENABLE_GATEWAY_BRIDGE",
@@ -201,11 +237,6 @@ pub(super) const WITHOUT_EFFECT: &[&str] = &[
     "MCP_DANGEROUSLY_ALLOW_INSECURE_ISSUER_URL",
     "MCP_EXEC_SLOT_ROOT",
     "MCP_JOBS_ROOT",
-    "MCP_JOB_MAX_OPERATION_RECEIPTS",
-    "MCP_JOB_MAX_RUNNERS_PER_TASK",
-    "MCP_JOB_RETENTION_HOURS",
-    "MCP_JOB_STORE_MAX_BYTES",
-    "MCP_JOB_STORE_MAX_TERMINAL_JOBS",
     "MCP_OAUTH_MAX_CLIENTS",
     "MCP_RESPONSE_DEADLINE_MS",
     "MCP_RESPONSE_MAX_BYTES",

@@ -81,6 +81,15 @@ impl Settings {
             bail!("{}", sources.errors.join("\n"));
         }
         if let Some(settings) = &mut settings {
+            ensure!(
+                settings.nats_cert.is_some() == settings.nats_key.is_some(),
+                "TOOLYARD_NATS_CERT and TOOLYARD_NATS_KEY go together"
+            );
+            let (lease, heartbeat) = (settings.lease, settings.heartbeat);
+            ensure!(
+                heartbeat * 3 <= lease,
+                "TOOLYARD_LEASE_SECONDS ({lease:?}) must be at least three times MCP_JOB_HEARTBEAT_MS ({heartbeat:?})"
+            );
             settings.warnings = sources.warnings;
             settings.file = ConfigFile::load(settings.config_path.as_deref(), folder)?;
         }
@@ -107,6 +116,11 @@ impl Settings {
 
     pub fn log_cap_bytes(&self) -> u64 {
         self.job_log_max_bytes.saturating_mul(self.job_log_rotations + 1)
+    }
+
+    /// The folder of the operator's default workspace.
+    pub fn main_folder(&self) -> PathBuf {
+        self.host_workspace_path.clone().unwrap_or_else(|| self.data_dir.join("workspace"))
     }
 
     pub fn token_file(&self) -> PathBuf {

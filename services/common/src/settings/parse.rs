@@ -64,6 +64,10 @@ pub fn seconds(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<Duration> 
     move |text| number(range.clone())(text).map(Duration::from_secs)
 }
 
+pub fn hours(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<Duration> {
+    move |text| number(range.clone())(text).map(Duration::from_hours)
+}
+
 pub fn millis(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<Duration> {
     move |text| number(range.clone())(text).map(Duration::from_millis)
 }
@@ -86,6 +90,10 @@ pub fn size(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<u64> {
     }
 }
 
+pub fn any_size(text: &str) -> Parsed<u64> {
+    size(1..=1 << 50)(text)
+}
+
 /// A size that Devbox lets one switch off. Here that means the most that fits in a message.
 pub fn size_or_unlimited(least: u64) -> impl Fn(&str) -> Parsed<u64> {
     let most = MAX_MESSAGE_BYTES as u64 / 2;
@@ -101,6 +109,17 @@ pub fn path(text: &str) -> Parsed<PathBuf> {
         None => PathBuf::from(text),
     };
     std::path::absolute(path).map(|path| path.components().collect()).map_err(|_| "a path".to_owned())
+}
+
+pub fn file(text: &str) -> Parsed<PathBuf> {
+    path(text)
+        .ok()
+        .filter(|path| std::fs::File::open(path).is_ok() && path.is_file())
+        .ok_or_else(|| "a file that can be read".to_owned())
+}
+
+pub fn socket_address(text: &str) -> Parsed<std::net::SocketAddr> {
+    text.parse().map_err(|_| "an IP address and a port, such as 0.0.0.0:4222".to_owned())
 }
 
 pub fn data_dir(text: &str) -> Parsed<PathBuf> {
@@ -120,6 +139,11 @@ pub fn host_name(text: &str) -> Parsed<String> {
 pub fn http_url(text: &str) -> Parsed<Url> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
     url.ok_or_else(|| "a URL such as https://tools.example.com".to_owned())
+}
+
+/// People also paste the MCP URL itself.
+pub fn base_url(text: &str) -> Parsed<Url> {
+    http_url(text.trim_end_matches('/').strip_suffix("/mcp").filter(|base| !base.ends_with('/')).unwrap_or(text))
 }
 
 pub fn token(text: &str) -> Parsed<Secret> {

@@ -1,6 +1,6 @@
 //! Admission: which commands run now, and which wait.
 //!
-//! - A class takes its weight in slots, and the heavy classes have caps of their own.
+//! - A class takes its weight in slots, and the heavy classes have caps of their own. A service takes none.
 //! - Foreground commands go first, until a background job has waited for the ageing time.
 //! - Each owner's first foreground commands have reserved slots, so no load of others keeps them waiting.
 //! - Between owners, whoever holds the fewest slots goes next; one owner's commands of a class go in order.
@@ -51,6 +51,7 @@ impl Capacity {
     /// Never more than could ever be free, whatever the settings say.
     fn weight(&self, class: ResourceClass) -> u32 {
         let weight = match class {
+            ResourceClass::Service => 0,
             ResourceClass::Light | ResourceClass::Watch => 1,
             ResourceClass::Heavy => self.heavy_weight.min(self.heavy_slots),
             ResourceClass::IoHeavy => self.io_heavy_weight.min(self.heavy_slots).min(self.io_heavy_slots),
@@ -78,6 +79,11 @@ impl Demand {
         self.class == ResourceClass::Watch && self.lane == Lane::Background
     }
 
+    /// Takes none of the slots that commands compete for.
+    fn stands_apart(&self) -> bool {
+        self.is_watcher() || self.class == ResourceClass::Service
+    }
+
     fn is_weighted(&self) -> bool {
         matches!(self.class, ResourceClass::Heavy | ResourceClass::IoHeavy)
     }
@@ -88,6 +94,8 @@ pub struct Admission(Arc<Mutex<State>>);
 
 struct State {
     capacity: Capacity,
+    /// One weighted command runs at a time.
+    disk_is_short: bool,
     /// Numbers every arrival and every grant.
     counter: u64,
     queues: HashMap<Demand, BTreeMap<u64, Waiter>>,
@@ -120,6 +128,7 @@ impl Admission {
     pub fn new(capacity: Capacity) -> Self {
         let state = State {
             capacity,
+            disk_is_short: false,
             counter: 0,
             queues: HashMap::new(),
             running: HashMap::new(),
@@ -150,6 +159,12 @@ impl Admission {
         Permit { admission: self.clone(), number, demand, slots: state.occupy(number, demand) }
     }
 
+    pub fn set_disk_pressure(&self, disk_is_short: bool) {
+        let mut state = self.0.lock();
+        state.disk_is_short = disk_is_short;
+        state.grant_what_fits();
+    }
+
     pub fn load(&self) -> Load {
         let state = self.0.lock();
         let queued =
@@ -169,12 +184,18 @@ impl Permit {
     }
 
     pub fn pool(&self) -> &'static str {
-        if self.demand.is_watcher() { "watch" } else { "execution" }
+        match self.demand.class {
+            ResourceClass::Service => "service",
+            _ if self.demand.is_watcher() => "watch",
+            _ => "execution",
+        }
     }
 
     /// For a foreground command that has become a job, and must not keep a reserved slot.
     pub fn into_background(mut self) -> Self {
-        self.demand.lane = Lane::Background;
+        if std::mem::replace(&mut self.demand.lane, Lane::Background) == Lane::Background {
+            return self;
+        }
         let mut state = self.admission.0.lock();
         state.running.remove(&self.number);
         self.slots = state.occupy(self.number, self.demand);
@@ -216,7 +237,7 @@ impl State {
         let mut heads: Vec<_> = heads.map(|(demand, (number, waiter))| (demand, *number, waiter.since)).collect();
         let has_aged = |(demand, _, since): &(Demand, u64, Instant)| {
             demand.lane == Lane::Background
-                && !demand.is_watcher()
+                && !demand.stands_apart()
                 && self.class_has_room(demand)
                 && since.elapsed() >= self.capacity.ageing
         };
@@ -230,7 +251,7 @@ impl State {
         // Slots that come free are kept for the first in line, or light work would starve heavy work.
         let mut slots_are_spoken_for = false;
         for (demand, number, _) in heads.into_iter().filter(|(demand, ..)| self.class_has_room(demand)) {
-            if demand.is_watcher()
+            if demand.stands_apart()
                 || self.has_reserved_slot(&demand)
                 || (!slots_are_spoken_for && self.has_free_slots(&demand))
             {
@@ -248,7 +269,9 @@ impl State {
         }
         let fits_io =
             || self.taken(|running| running.class == ResourceClass::IoHeavy) + weight <= capacity.io_heavy_slots;
-        let fits_heavy = || self.taken(Demand::is_weighted) + weight <= capacity.heavy_slots;
+        let fits_heavy = || {
+            self.taken(Demand::is_weighted) + weight <= if self.disk_is_short { weight } else { capacity.heavy_slots }
+        };
         !demand.is_weighted() || (fits_heavy() && (demand.class == ResourceClass::Heavy || fits_io()))
     }
 

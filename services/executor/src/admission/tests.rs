@@ -125,3 +125,13 @@ fn a_weight_above_the_slots_still_runs() {
     let admission = Admission::new(Capacity { slots: 1, heavy_weight: 9, ..SIX_SLOTS });
     assert_eq!(running(&mut ask(&admission, "a", Heavy, Background, 2)), 1);
 }
+
+#[test]
+fn a_short_disk_allows_one_weighted_command_at_a_time() {
+    let admission = Admission::new(SIX_SLOTS);
+    admission.set_disk_pressure(true);
+    let mut builds = ask(&admission, "a", Heavy, Background, 3);
+    assert_eq!((running(&mut builds), running(&mut ask(&admission, "a", Light, Background, 2))), (1, 2));
+    admission.set_disk_pressure(false);
+    assert_eq!(running(&mut builds), 2);
+}

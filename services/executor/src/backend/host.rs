@@ -8,17 +8,17 @@ use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::process::Command;
 use tokio::task::JoinHandle;
 use toolyard_common::data_dir;
 use toolyard_common::lifecycle::Backoff;
 use toolyard_common::settings::{Profile, Settings};
+use toolyard_proto::runner_dir;
 use toolyard_proto::v1::{RunnerConfig, Workspace};
-use toolyard_proto::{DEFAULT_WORKSPACE, OwnerId, runner_dir};
 
 use super::{Backend, ByteStream};
-use crate::sys;
+use crate::{disk, sys};
 
 const RUNNER_LOG: &str = "runner.log";
 
@@ -43,6 +43,20 @@ impl Host {
         for (name, profile) in settings.profiles() {
             profile.shell.as_deref().map(find_shell).transpose().with_context(|| format!("profiles.{name}.shell"))?;
         }
+        for (name, folder) in [
+            ("HOST_WORKSPACE_PATH", &settings.host_workspace_path),
+            ("HOST_DEFAULT_WORKDIR", &settings.host_default_workdir),
+        ] {
+            // The folder itself is made on first use, but a missing parent is more likely a slip or an absent disk.
+            if let Some(folder) = folder.as_ref().filter(|folder| !folder.is_dir()) {
+                let can_be_made = !folder.exists() && folder.parent().is_some_and(Path::is_dir);
+                ensure!(
+                    can_be_made,
+                    "{name} is {}, which is not a folder; create it, or correct the setting",
+                    folder.display()
+                );
+            }
+        }
         let shell = match &settings.host_shell {
             Some(shell) => find_shell(shell).context("HOST_SHELL")?,
             None => default_shell(),
@@ -51,20 +65,15 @@ impl Host {
         Ok(Self { settings, shell, base_env, build })
     }
 
-    /// The folder of the operator's default workspace.
-    pub fn main_folder(&self) -> PathBuf {
-        self.settings.host_workspace_path.clone().unwrap_or_else(|| self.settings.data_dir.join("workspace"))
-    }
-
     pub fn default_workdir(&self) -> PathBuf {
-        self.settings.host_default_workdir.clone().unwrap_or_else(|| self.main_folder())
+        self.settings.host_default_workdir.clone().unwrap_or_else(|| self.settings.main_folder())
     }
 
     fn folder(&self, workspace: &Workspace) -> PathBuf {
         if workspace.host_seat {
             self.default_workdir()
-        } else if workspace.name == DEFAULT_WORKSPACE && workspace.owner == OwnerId::operator().to_string() {
-            self.main_folder()
+        } else if workspace.is_operators_default() {
+            self.settings.main_folder()
         } else {
             self.settings.data_dir.join("workspaces").join(&workspace.owner).join(&workspace.name)
         }
@@ -117,6 +126,7 @@ impl Backend for Host {
             max_output_chars: self.settings.output_ceiling(),
             max_text_chars: self.settings.max_text_output_chars,
             log_cap_bytes: self.settings.log_cap_bytes(),
+            log_reserve: disk::log_reserve(&self.settings).to_string_lossy().into_owned(),
         }
     }
 
@@ -160,7 +170,29 @@ impl Backend for Host {
         // While the lock is held, the id is still the runner's.
         if let Some(pid) = pid.filter(|pid| *pid > 1 && runner_is_alive(&state)) {
             sys::kill_process(pid);
+            let gone = async {
+                while runner_is_alive(&state) {
+                    tokio::time::sleep(Duration::from_millis(2)).await;
+                }
+            };
+            let _ = tokio::time::timeout(Duration::from_secs(1), gone).await;
         }
+    }
+
+    async fn destroy(&self, workspace: &Workspace) -> Result<()> {
+        let (folder, state) = (self.folder(workspace), self.state_dir(workspace));
+        ensure!(
+            folder.starts_with(self.settings.data_dir.join("workspaces")),
+            "{} is not Toolyard's own",
+            folder.display()
+        );
+        self.stop(workspace).await;
+        let remove = move || {
+            [folder, state]
+                .iter()
+                .try_for_each(|path| sys::remove_tree(path).with_context(|| path.display().to_string()))
+        };
+        tokio::task::spawn_blocking(remove).await?
     }
 }
 

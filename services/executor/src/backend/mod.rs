@@ -1,4 +1,4 @@
-//! Back ends. One only creates, finds and stops a workspace and opens a byte stream to its runner; no tool knows
+//! Back ends. One only creates, finds, stops and destroys a workspace and opens a byte stream to its runner; no tool knows
 //! which it is. To add one, implement [`Backend`] in a module of its own and name it in [`Backends::new`].
 
 mod host;
@@ -34,6 +34,9 @@ pub trait Backend: Send + Sync {
 
     /// Ends the runner by force. The next one ends what it left running.
     async fn stop(&self, workspace: &Workspace);
+
+    /// Stops the workspace and deletes all that it has. Harmless to repeat.
+    async fn destroy(&self, workspace: &Workspace) -> Result<()>;
 }
 
 /// A profile with its back end.

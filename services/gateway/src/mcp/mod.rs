@@ -5,6 +5,7 @@ mod body;
 mod cancels;
 mod handler;
 pub mod stdio;
+mod tasks;
 
 use std::sync::Arc;
 

@@ -1,17 +1,12 @@
-//! Creating, finding and cancelling jobs.
+//! Finding and cancelling jobs.
 
 use chrono::{DateTime, Utc};
 use prost::Message;
-use sqlx::postgres::PgArguments;
-use sqlx::query::Query;
-use sqlx::{Postgres, QueryBuilder};
-use toolyard_catalog::{command, excerpt};
-use toolyard_proto::v1::{CommandSpec, HeldJob, JobPhase, Outcome, Seat};
+use sqlx::QueryBuilder;
+use toolyard_proto::v1::{JobPhase, Outcome, Seat};
 use toolyard_proto::{ExecutorId, JobId, OwnerId, SiteId, WorkspaceId};
 
-use super::{LogExtent, Store, WorkspaceRow, comparable, decode};
-
-const MAX_TITLE_CHARS: usize = 300;
+use super::{LogExtent, Store, decode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, sqlx::Type)]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
@@ -64,6 +59,10 @@ pub struct JobRow {
     pub id: JobId,
     pub kind: String,
     pub title: String,
+    pub task_id: Option<String>,
+    pub operation_id: Option<String>,
+    pub label: Option<String>,
+    pub handle: String,
     pub resource_class: String,
     pub read_only: bool,
     pub status: Status,
@@ -102,35 +101,16 @@ macro_rules! select_jobs {
     ($rest:literal) => {
         concat!(
             "SELECT j.seq, j.id, j.kind, j.title, j.resource_class, j.read_only, j.status, j.cancel_requested, j.seat,
+                    j.task_id, j.operation_id, j.label, j.handle::text,
                     j.child_pid, j.outcome, j.late_outcome, j.log_bytes, j.gap_start, j.gap_end,
                     j.created_at, j.started_at, j.completed_at,
                     (extract(epoch FROM now() - j.heartbeat_at) * 1000)::bigint AS heartbeat_age_ms,
-                    w.id AS workspace_id, CASE WHEN NOT w.host_seat THEN w.name END AS workspace, w.site, w.executor
+                    w.id AS workspace_id, CASE WHEN NOT w.host_seat THEN split_part(w.name, '/', 1) END AS workspace,
+                    w.site, w.executor
              FROM jobs j LEFT JOIN workspaces w ON w.id = j.workspace WHERE j.owner = ",
             $rest
         )
     };
-}
-
-pub struct NewJob<'a> {
-    pub workspace: &'a WorkspaceRow,
-    pub id: &'a JobId,
-    pub spec: &'a CommandSpec,
-}
-
-impl<'a> NewJob<'a> {
-    /// Binds `$1` to `$8`: owner, id, workspace, kind, spec, title, resource_class and read_only.
-    fn insert(&self, sql: &'static str) -> Query<'a, Postgres, PgArguments> {
-        sqlx::query(sql)
-            .bind(self.workspace.owner)
-            .bind(self.id)
-            .bind(self.workspace.id)
-            .bind(if self.spec.program.is_empty() { "shell" } else { "program" })
-            .bind(self.spec.encode_to_vec())
-            .bind(comparable(&excerpt(&command::display(self.spec), MAX_TITLE_CHARS)))
-            .bind(self.spec.resource_class().name())
-            .bind(self.spec.read_only)
-    }
 }
 
 pub struct JobFilter<'a> {
@@ -143,29 +123,6 @@ pub struct JobFilter<'a> {
 }
 
 impl Store {
-    /// False if the owner already has `max_unfinished` other jobs.
-    pub async fn enqueue(&self, job: &NewJob<'_>, max_unfinished: u32) -> sqlx::Result<bool> {
-        let sql = "INSERT INTO jobs (owner, id, workspace, kind, spec, title, resource_class, read_only, sort, status)
-                   SELECT $1, $2, $3, $4, $5, $6, $7, $8, 'command', 'queued'
-                   WHERE (SELECT count(*) FROM jobs WHERE owner = $1 AND completed_at IS NULL) < $9
-                   ON CONFLICT DO NOTHING";
-        let inserted = job.insert(sql).bind(i64::from(max_unfinished)).execute(&self.pool).await?.rows_affected();
-        Ok(inserted == 1 || self.job(job.workspace.owner, job.id).await?.is_some())
-    }
-
-    /// Stores a foreground command that is already running. It has no store id, so it can never be started.
-    pub async fn register_promoted(&self, job: NewJob<'_>, held: &HeldJob) -> sqlx::Result<()> {
-        let sql = "INSERT INTO jobs (owner, id, workspace, kind, spec, title, resource_class, read_only, sort, status,
-                                     created_at, started_at, child_pid, lease_until_ms)
-                   SELECT $1, $2, $3, $4, $5, $6, $7, $8, 'command', 'running',
-                          least($9, now()), least($9, now()), nullif($10, 0), now_ms + $11
-                   FROM lease_clock ON CONFLICT DO NOTHING";
-        let started =
-            DateTime::from_timestamp_millis(held.started_unix_ms.cast_signed()).filter(|_| held.started_unix_ms > 0);
-        job.insert(sql).bind(started).bind(i64::from(held.pid)).bind(self.lease_ms).execute(&self.pool).await?;
-        Ok(())
-    }
-
     pub async fn job(&self, owner: OwnerId, id: &JobId) -> sqlx::Result<Option<JobRow>> {
         sqlx::query_as(select_jobs!("$1 AND j.id = $2")).bind(owner).bind(id).fetch_optional(&self.pool).await
     }
@@ -182,9 +139,11 @@ impl Store {
         if !filter.statuses.is_empty() {
             let names: Vec<_> = filter.statuses.iter().map(|status| status.name()).collect();
             query.push(" AND j.status = ANY(").push_bind(names).push(")");
+            // Implied, but they let a small index serve.
             if !filter.statuses.iter().any(|status| status.is_final()) {
-                // Implied, but it lets the small index of unfinished jobs serve.
                 query.push(" AND j.completed_at IS NULL");
+            } else if !filter.statuses.contains(&Status::Succeeded) {
+                query.push(" AND j.status <> 'succeeded'");
             }
         }
         match &filter.after {

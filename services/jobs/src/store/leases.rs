@@ -37,12 +37,13 @@ fn ended() -> JobProgress {
     JobProgress { phase: JobPhase::Ended.into(), ..JobProgress::default() }
 }
 
-fn notice((workspace, id, status, class): (WorkspaceId, JobId, Status, String)) -> JobNotice {
+fn notice((workspace, id, status, class, interactive): (WorkspaceId, JobId, Status, String, bool)) -> JobNotice {
     JobNotice {
         key: Some(JobKey { workspace_id: workspace.to_string(), job_id: id.to_string() }),
         phase: status.phase().into(),
         resource_class: ResourceClass::named(&class).unwrap_or_default().into(),
         sort: JobSort::Command.into(),
+        interactive,
     }
 }
 
@@ -79,43 +80,63 @@ impl Store {
     }
 
     /// Commits the pieces of log and, if they complete it, the outcome. A late outcome is only noted.
+    ///
+    /// One statement does it, on condition that the log is as it was read. A transaction would let a replica that
+    /// hangs keep the job's row locked, and with it the lease from being renewed.
     pub async fn report(
         &self,
         workspace: &WorkspaceRow,
         id: &JobId,
         report: &ReportRequest,
     ) -> sqlx::Result<JobProgress> {
-        let mut transaction = self.pool.begin().await?;
-        let sql = "SELECT seq, status, log_bytes, gap_start, gap_end FROM jobs
-                   WHERE owner = $1 AND id = $2 AND workspace = $3 FOR NO KEY UPDATE";
-        let job = sqlx::query_as(sql).bind(workspace.owner).bind(id).bind(workspace.id);
-        let Some(Leased { seq, status, mut log }) = job.fetch_optional(&mut *transaction).await? else {
-            return Ok(ended());
-        };
         let encoded = report.outcome.as_ref().map(Outcome::encode_to_vec);
-        if status.is_final() {
-            let sql = "UPDATE jobs SET late_outcome = $2 WHERE seq = $1 AND late_outcome IS NULL AND outcome <> $2";
-            sqlx::query(sql).bind(seq).bind(encoded).execute(&mut *transaction).await?;
-            transaction.commit().await?;
-            return Ok(ended());
-        }
-        let mut is_whole = true;
-        for (stream, piece) in [(0, &report.stdout), (1, &report.stderr)] {
-            if let Some(piece) = piece {
-                is_whole &= log.append(&mut transaction, (seq, workspace.owner), stream, piece).await?;
+        loop {
+            let sql = "SELECT seq, status, log_bytes, gap_start, gap_end FROM jobs WHERE owner = $1 AND id = $2 AND workspace = $3";
+            let job = sqlx::query_as(sql).bind(workspace.owner).bind(id).bind(workspace.id);
+            let Some(Leased { seq, status, mut log }) = job.fetch_optional(&self.pool).await? else {
+                return Ok(ended());
+            };
+            if status.is_final() {
+                let sql = "UPDATE jobs SET late_outcome = $2 WHERE seq = $1 AND late_outcome IS NULL AND outcome <> $2";
+                sqlx::query(sql).bind(seq).bind(encoded).execute(&self.pool).await?;
+                return Ok(ended());
+            }
+            let before = log.log_bytes.clone();
+            let pieces = [log.extend(0, report.stdout.as_ref()), log.extend(1, report.stderr.as_ref())];
+            let outcome = report.outcome.as_ref().filter(|_| pieces.iter().all(Option::is_some));
+            let [stdout, stderr] = pieces.map(Option::unwrap_or_default);
+            let sql = "WITH job AS (
+                           UPDATE jobs SET log_bytes = $3, gap_start = $4, gap_end = $5,
+                               child_pid = coalesce(nullif($6, 0), child_pid), status = coalesce($7, status), outcome = $8,
+                               heartbeat_at = now(), completed_at = CASE WHEN $7 IS NOT NULL THEN now() END,
+                               lease_until_ms = CASE WHEN $7 IS NULL THEN (SELECT now_ms FROM lease_clock) + $9 END
+                           WHERE seq = $1 AND log_bytes = $2 AND completed_at IS NULL RETURNING seq, owner, status
+                       ), added AS (
+                           INSERT INTO job_logs (job, owner, stream, start, data)
+                           SELECT seq, owner, stream, $3[stream + 1] - length(data), data
+                           FROM job, (VALUES (0, $10), (1, $11)) AS piece (stream, data) WHERE length(data) > 0
+                       ), dropped AS (
+                           DELETE FROM job_logs USING job, (VALUES (0), (1)) AS gap (of)
+                           WHERE job_logs.job = $1 AND stream = gap.of AND start >= $4[gap.of + 1] AND start < $5[gap.of + 1]
+                               AND start + length(data) <= $5[gap.of + 1]
+                       )
+                       SELECT status FROM job";
+            let update = sqlx::query_scalar(sql)
+                .bind(seq)
+                .bind(before)
+                .bind(&log.log_bytes)
+                .bind(&log.gap_start)
+                .bind(&log.gap_end);
+            let update = update
+                .bind(i64::from(report.pid))
+                .bind(outcome.map(Outcome::status))
+                .bind(outcome.and(encoded.as_ref()));
+            if let Some(status) =
+                update.bind(self.lease_ms).bind(stdout).bind(stderr).fetch_optional(&self.pool).await?
+            {
+                return Ok(progress(status, &log));
             }
         }
-        let outcome = report.outcome.as_ref().filter(|_| is_whole);
-        let sql = "UPDATE jobs SET log_bytes = $2, gap_start = $3, gap_end = $4, child_pid = coalesce(nullif($5, 0), child_pid),
-                       status = coalesce($6, status), outcome = $7, heartbeat_at = now(),
-                       completed_at = CASE WHEN $6 IS NOT NULL THEN now() END,
-                       lease_until_ms = CASE WHEN $6 IS NULL THEN (SELECT now_ms FROM lease_clock) + $8 END
-                   WHERE seq = $1 RETURNING status";
-        let update = sqlx::query_scalar(sql).bind(seq).bind(&log.log_bytes).bind(&log.gap_start).bind(&log.gap_end);
-        let update = update.bind(i64::from(report.pid)).bind(outcome.map(Outcome::status)).bind(outcome.and(encoded));
-        let status = update.bind(self.lease_ms).fetch_one(&mut *transaction).await?;
-        transaction.commit().await?;
-        Ok(progress(status, &log))
     }
 
     /// Renews the leases of the jobs that an executor follows, and returns those that have ended meanwhile.
@@ -144,15 +165,15 @@ impl Store {
                            SELECT seq FROM jobs WHERE seq = ANY(ARRAY(SELECT seq FROM followed)) AND lease_until_ms IS NOT NULL
                            FOR NO KEY UPDATE SKIP LOCKED))
                    )
-                   SELECT workspace, id, status, resource_class FROM followed WHERE completed_at IS NOT NULL";
+                   SELECT workspace, id, status, resource_class, false FROM followed WHERE completed_at IS NOT NULL";
         let query = sqlx::query_as(sql).bind(site).bind(executor).bind(workspaces).bind(ids).bind(self.lease_ms);
         Ok(query.fetch_all(&self.pool).await?.into_iter().map(notice).collect())
     }
 
     pub async fn unfinished_jobs(&self, site: &SiteId, executor: ExecutorId) -> sqlx::Result<Vec<JobNotice>> {
-        let sql = "SELECT j.workspace, j.id, j.status, j.resource_class
+        let sql = "SELECT j.workspace, j.id, j.status, j.resource_class, j.interactive
                    FROM (SELECT * FROM jobs WHERE completed_at IS NULL AND sort = 'command' OFFSET 0) j
-                   JOIN workspaces w ON w.id = j.workspace AND w.site = $1 AND w.executor = $2
+                   JOIN workspaces w ON w.id = j.workspace AND w.site = $1 AND w.executor = $2 AND w.deleted_at IS NULL
                    ORDER BY j.status = 'queued', row_number() OVER (PARTITION BY j.owner ORDER BY j.seq) LIMIT $3";
         let rows = sqlx::query_as(sql).bind(site).bind(executor).bind(MAX_LISTED_JOBS).fetch_all(&self.pool).await?;
         Ok(rows.into_iter().map(notice).collect())

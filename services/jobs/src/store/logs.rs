@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use sqlx::PgConnection;
+use toolyard_proto::MAX_LOG_PIECE_BYTES;
 use toolyard_proto::v1::LogPiece;
-use toolyard_proto::{MAX_LOG_PIECE_BYTES, OwnerId};
 
 use super::Store;
 
@@ -29,40 +28,20 @@ impl LogExtent {
         StreamExtent { total: at(&self.log_bytes), gap: at(&self.gap_start)..at(&self.gap_end) }
     }
 
-    /// Stores what is new in `piece`. False if something before it is missing, which the sender must send first.
-    pub(super) async fn append(
-        &mut self,
-        connection: &mut PgConnection,
-        (job, owner): (i64, OwnerId),
-        stream: u8,
-        piece: &LogPiece,
-    ) -> sqlx::Result<bool> {
-        let StreamExtent { total, gap } = self.stream(stream);
+    /// Takes in what is new in `piece`, and returns those bytes. `None` if something before it is missing, which
+    /// the sender must send first.
+    pub(super) fn extend<'a>(&mut self, stream: u8, piece: Option<&'a LogPiece>) -> Option<&'a [u8]> {
+        let Some(piece) = piece else { return Some(&[]) };
+        let (index, StreamExtent { total, gap }) = (usize::from(stream), self.stream(stream));
         let jumps_the_gap = piece.offset == piece.gap_end && piece.gap_start <= total;
         if piece.offset > total && !jumps_the_gap {
-            return Ok(false);
-        }
-        let (index, start) = (usize::from(stream), piece.offset.max(total));
-        if start < piece.end() {
-            let new = &piece.data[usize::try_from(start - piece.offset).unwrap_or_default()..];
-            let sql = "INSERT INTO job_logs (job, owner, stream, start, data) VALUES ($1, $2, $3, $4, $5)";
-            let insert =
-                sqlx::query(sql).bind(job).bind(owner).bind(i16::from(stream)).bind(start.cast_signed()).bind(new);
-            insert.execute(&mut *connection).await?;
-            self.log_bytes[index] = piece.end().cast_signed();
+            return None;
         }
         if piece.gap_end > gap.end.max(piece.gap_start) {
             (self.gap_start[index], self.gap_end[index]) = (piece.gap_start.cast_signed(), piece.gap_end.cast_signed());
-            let sql =
-                "DELETE FROM job_logs WHERE job = $1 AND stream = $2 AND start >= $3 AND start + length(data) <= $4";
-            let delete = sqlx::query(sql)
-                .bind(job)
-                .bind(i16::from(stream))
-                .bind(self.gap_start[index])
-                .bind(self.gap_end[index]);
-            delete.execute(connection).await?;
         }
-        Ok(true)
+        self.log_bytes[index] = piece.end().max(total).cast_signed();
+        Some(piece.data.get(usize::try_from(total.saturating_sub(piece.offset)).ok()?..).unwrap_or_default())
     }
 }
 

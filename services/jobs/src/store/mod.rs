@@ -1,19 +1,24 @@
 //! All of the job service's SQL. Any message may arrive twice, so every change is harmless to repeat, and races
 //! are settled in `WHERE` clauses.
 
+mod checkpoints;
 mod jobs;
 mod leases;
 mod logs;
+mod retention;
 mod sites;
+mod submit;
 mod workspaces;
 
 use std::time::Duration;
 
 use sqlx::PgPool;
 
-pub use self::jobs::{JobFilter, JobRow, NewJob, Status};
+pub use self::checkpoints::Checkpoint;
+pub use self::jobs::{JobFilter, JobRow, Status};
 pub use self::logs::LogExtent;
 pub use self::sites::ExecutorRow;
+pub use self::submit::{Enqueued, NewJob, Receipt};
 pub use self::workspaces::{NewWorkspace, WorkspaceRow};
 
 pub struct Store {

@@ -1,9 +1,11 @@
 //! Workspaces and who holds them.
 
-use toolyard_proto::v1::{Hold, Workspace};
+use chrono::{DateTime, Utc};
+use prost::Message;
+use toolyard_proto::v1::{Hold, Outcome, Workspace, WorkspaceReport};
 use toolyard_proto::{ExecutorId, OwnerId, SiteId, WorkspaceId};
 
-use super::{ExecutorRow, Store, comparable};
+use super::{ExecutorRow, Store, comparable, decode};
 
 #[derive(sqlx::FromRow)]
 pub struct WorkspaceRow {
@@ -15,16 +17,34 @@ pub struct WorkspaceRow {
     pub site: SiteId,
     pub executor: ExecutorId,
     pub epoch: i64,
+    pub description: String,
+    pub last_used_at: DateTime<Utc>,
+    pub idle_seconds: i64,
+    report: Option<Vec<u8>>,
+    /// These two are of its site.
+    pub draining: bool,
+    pub main_folder: String,
 }
 
 /// Columns are named, so that one added by a newer version does not break a prepared statement.
 macro_rules! select_workspaces {
     ($condition:literal) => {
-        concat!("SELECT id, owner, host_seat, name, profile, site, executor, epoch FROM workspaces WHERE ", $condition)
+        concat!(
+            "SELECT id, owner, host_seat, name, profile, site, executor, epoch, description, last_used_at, report,
+                    greatest(extract(epoch FROM now() - last_used_at), 0)::bigint AS idle_seconds,
+                    (SELECT draining FROM sites WHERE sites.id = site) AS draining,
+                    (SELECT main_folder FROM sites WHERE sites.id = site) AS main_folder
+             FROM workspaces WHERE deleted_at IS NULL AND ",
+            $condition
+        )
     };
 }
 
 impl WorkspaceRow {
+    pub fn report(&self) -> Option<WorkspaceReport> {
+        self.report.as_deref().map(decode)
+    }
+
     pub fn message(&self) -> Workspace {
         Workspace {
             hold: Some(Hold { workspace_id: self.id.to_string(), epoch: self.epoch.cast_unsigned() }),
@@ -62,9 +82,45 @@ impl Store {
             .await
     }
 
-    pub async fn workspace_names(&self, owner: OwnerId) -> sqlx::Result<Vec<String>> {
-        let sql = "SELECT name FROM workspaces WHERE owner = $1 AND NOT host_seat";
-        sqlx::query_scalar(sql).bind(owner).fetch_all(&self.pool).await
+    /// One owner's named workspaces, or everyone's, the last used first.
+    pub async fn named_workspaces(&self, owner: Option<OwnerId>) -> sqlx::Result<Vec<WorkspaceRow>> {
+        let sql = select_workspaces!("NOT host_seat AND owner = coalesce($1, owner) ORDER BY last_used_at DESC, name");
+        sqlx::query_as(sql).bind(owner).fetch_all(&self.pool).await
+    }
+
+    pub async fn unfinished_by_workspace(&self) -> sqlx::Result<std::collections::HashMap<WorkspaceId, i64>> {
+        let sql =
+            "SELECT workspace, count(*) FROM jobs WHERE completed_at IS NULL AND workspace IS NOT NULL GROUP BY 1";
+        Ok(sqlx::query_as(sql).fetch_all(&self.pool).await?.into_iter().collect())
+    }
+
+    pub async fn mark_used(&self, site: &SiteId, ids: &[WorkspaceId]) -> sqlx::Result<()> {
+        if !ids.is_empty() {
+            let sql = "UPDATE workspaces SET last_used_at = now() WHERE id = ANY(ARRAY(
+                           SELECT id FROM workspaces WHERE site = $1 AND id = ANY($2) FOR NO KEY UPDATE SKIP LOCKED))";
+            sqlx::query(sql).bind(site).bind(ids).execute(&self.pool).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn describe_workspace(&self, id: WorkspaceId, description: &str) -> sqlx::Result<()> {
+        let sql = "UPDATE workspaces SET description = $2 WHERE id = $1";
+        sqlx::query(sql).bind(id).bind(comparable(description)).execute(&self.pool).await.map(drop)
+    }
+
+    pub async fn store_report(&self, id: WorkspaceId, report: &WorkspaceReport) -> sqlx::Result<()> {
+        let sql = "UPDATE workspaces SET report = $2 WHERE id = $1";
+        sqlx::query(sql).bind(id).bind(report.encode_to_vec()).execute(&self.pool).await.map(drop)
+    }
+
+    /// Frees the name, and ends with `unstarted` the jobs that still wait. Those that run end with their leases.
+    pub async fn delete_workspace(&self, id: WorkspaceId, unstarted: &Outcome) -> sqlx::Result<()> {
+        let sql = "WITH waiting AS (
+                       UPDATE jobs SET status = 'cancelled', outcome = $2, completed_at = now()
+                       WHERE workspace = $1 AND completed_at IS NULL AND lease_until_ms IS NULL)
+                   UPDATE workspaces SET deleted_at = now(), name = name || '/' || id, report = NULL
+                   WHERE id = $1 AND deleted_at IS NULL";
+        sqlx::query(sql).bind(id).bind(unstarted.encode_to_vec()).execute(&self.pool).await.map(drop)
     }
 
     /// Returns the existing one if the name is taken.

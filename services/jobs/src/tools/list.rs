@@ -6,6 +6,7 @@ use toolyard_proto::DEFAULT_WORKSPACE;
 use toolyard_proto::v1::ToolCall;
 
 use super::record::brief;
+use super::{cut_page, listed};
 use crate::Service;
 use crate::error::Result;
 use crate::store::{JobFilter, Status};
@@ -27,20 +28,18 @@ pub async fn list(service: &Service, call: &ToolCall) -> Result<Reply> {
         statuses: args.statuses.iter().map(|name| status_named(name)).collect::<Result<_>>()?,
         workspace,
         newest_first: args.order == JobOrder::Newest,
-        after: args.cursor.map(|cursor| cursor.parse()).transpose().map_err(bad_cursor)?,
-        limit: args.limit + 1,
+        after: args.page.cursor.map(|cursor| cursor.parse()).transpose().map_err(bad_cursor)?,
+        limit: args.page.limit + 1,
     };
     let mut jobs = service.store.jobs(owner, &filter).await?;
-    let more = jobs.len() as u64 > args.limit;
-    jobs.truncate(jobs.len() - usize::from(more));
+    let more = cut_page(&mut jobs, args.page.limit);
     let data = object! {
         "jobs": jobs.iter().map(|job| brief(service, job)).collect::<Vec<_>>(),
         "next_cursor": jobs.last().filter(|_| more).map(|job| job.id.as_str()),
         "order": args.order,
-        "limit": args.limit,
+        "limit": args.page.limit,
     };
-    let next = if more { " There are more: pass next_cursor as cursor." } else { "" };
-    Ok(Reply::new(format!("Jobs listed: {}.{next}", jobs.len()), data))
+    Ok(Reply::new(listed("Jobs", jobs.len(), more), data))
 }
 
 fn status_named(name: &str) -> Result<Status> {

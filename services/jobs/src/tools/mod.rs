@@ -1,10 +1,13 @@
 //! The tools that the job service answers.
 
+mod checkpoints;
 mod list;
 mod logs;
 mod record;
+mod result;
 mod start;
 mod status;
+mod workspaces;
 
 use std::time::Duration;
 
@@ -12,12 +15,13 @@ use toolyard_catalog::{Code, Failure, Reply, Tool, ToolId, command, excerpt};
 use toolyard_proto::v1::ToolCall;
 use toolyard_proto::{JobId, OwnerId};
 
+pub use self::result::view;
 use crate::Service;
-use crate::error::{Result, answer_in_time};
+use crate::error::{Error, Result, answer_in_time};
 use crate::store::JobRow;
 
-/// The longest that any tool here waits for a job.
-const MAX_WAIT: Duration = Duration::from_secs(85);
+/// The tools that wait put a limit on each of their steps instead.
+const NO_LIMIT: Duration = Duration::from_hours(24 * 365);
 
 pub async fn call(service: &Service, call: &ToolCall) -> Reply {
     let tool = Tool::named(&call.tool).map(|tool| tool.id);
@@ -30,6 +34,13 @@ pub async fn call(service: &Service, call: &ToolCall) -> Reply {
         match tool {
             Some(ToolId::ExecStart) => start::start(service, call, command::exec_start(call)?).await,
             Some(ToolId::RunProgramStart) => start::start(service, call, command::run_program_start(call)?).await,
+            Some(ToolId::JobSubmit) => start::submit(service, call).await,
+            Some(ToolId::Exec) => start::keyed_exec(service, call).await,
+            Some(ToolId::TaskPut) => checkpoints::put(service, call).await,
+            Some(ToolId::TaskGet) => checkpoints::get(service, call).await,
+            Some(ToolId::TaskList) => checkpoints::list(service, call).await,
+            Some(ToolId::Workspace) => workspaces::manage(service, call).await,
+            Some(ToolId::WorkspaceList) => workspaces::list(service, call).await,
             Some(ToolId::JobStatus) => status::status(service, call).await,
             Some(ToolId::JobCancel) => status::cancel(service, call).await,
             Some(ToolId::JobLogs) => logs::logs(service, call).await,
@@ -37,7 +48,11 @@ pub async fn call(service: &Service, call: &ToolCall) -> Reply {
             _ => Err(Failure::unsupported_tool(&call.tool).into()),
         }
     };
-    let wait = if matches!(tool, Some(ToolId::JobStatus | ToolId::JobCancel)) { MAX_WAIT } else { Duration::ZERO };
+    let wait = match tool {
+        Some(ToolId::JobStatus | ToolId::JobCancel | ToolId::Exec) => NO_LIMIT,
+        Some(ToolId::Workspace | ToolId::WorkspaceList) => crate::workspaces::EXECUTOR_LIMIT,
+        _ => Duration::ZERO,
+    };
     answer_in_time(wait, work).await.unwrap_or_else(Reply::from)
 }
 
@@ -47,12 +62,29 @@ fn job_id(given: &str) -> Result<JobId> {
 
 /// Another owner's job is as absent as one that never was.
 async fn find(service: &Service, owner: OwnerId, id: &JobId) -> Result<JobRow> {
-    let job = answer_in_time(Duration::ZERO, async { Ok(service.store.job(owner, id).await?) }).await?;
-    Ok(job.ok_or_else(|| no_such_job(id.as_str()))?)
+    Ok(promptly(service.store.job(owner, id)).await?.ok_or_else(|| no_such_job(id.as_str()))?)
+}
+
+/// One step of a tool that waits.
+async fn promptly<T, E: Into<Error>>(step: impl Future<Output = std::result::Result<T, E>>) -> Result<T> {
+    Ok(answer_in_time(Duration::ZERO, async { step.await.map_err(Into::into) }).await?)
+}
+
+/// Cuts a page that was asked for with one item too many, and says whether there is more.
+fn cut_page<T>(items: &mut Vec<T>, limit: u64) -> bool {
+    let more = items.len() as u64 > limit;
+    items.truncate(items.len() - usize::from(more));
+    more
+}
+
+fn listed(what: &str, count: usize, more: bool) -> String {
+    format!("{what} listed: {count}.{}", if more { " There are more: pass next_cursor as cursor." } else { "" })
 }
 
 fn no_such_job(id: &str) -> Failure {
-    let message =
-        format!("You have no job {:?}. devbox_job_list with order \"newest\" shows your jobs.", excerpt(id, 100));
+    let message = format!(
+        "You have no job {:?}; old ones are deleted. devbox_job_list with order \"newest\" shows your jobs.",
+        excerpt(id, 100)
+    );
     Failure::new(Code::JobNotFound, message)
 }

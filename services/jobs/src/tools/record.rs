@@ -9,7 +9,7 @@ use crate::store::{JobRow, Status};
 
 /// What a list shows of a job.
 pub fn brief(service: &Service, job: &JobRow) -> JsonObject {
-    object! {
+    let mut brief = object! {
         "id": job.id.as_str(),
         "status": job.status.name(),
         "command": job.title,
@@ -19,7 +19,11 @@ pub fn brief(service: &Service, job: &JobRow) -> JsonObject {
         "completedAtUtc": job.completed_at.map(timestamp),
         "exitCode": job.outcome().and_then(|outcome| outcome.exit_code),
         "runnerAlive": heartbeat_is_fresh(service, job) == Some(true),
+    };
+    if let Some(task_id) = &job.task_id {
+        brief.extend(object! { "agent": { "taskId": task_id, "operationId": job.operation_id, "label": job.label } });
     }
+    brief
 }
 
 pub fn record(service: &Service, job: &JobRow) -> JsonObject {
@@ -110,5 +114,11 @@ pub fn summary(job: &JobRow) -> String {
         (_, Some(code)) => format!("failed with exit code {code}."),
         (status, None) => format!("ended as {}: {}", status.name(), outcome.error),
     };
-    format!("{} {state}", job.id)
+    let pids = &outcome.background_pids;
+    let left = if pids.is_empty() {
+        String::new()
+    } else {
+        format!(" It left background processes running (pids {pids:?}), whose output is not kept.")
+    };
+    format!("{} {state}{left}", job.id)
 }

@@ -10,7 +10,7 @@ use toolyard_proto::v1::{Ending, JobKey, JobNotice, ToolCall};
 use toolyard_proto::{JobId, OwnerId, millis};
 
 use super::record::{record, summary};
-use super::{find, job_id};
+use super::{find, job_id, promptly};
 use crate::Service;
 use crate::error::Result;
 use crate::store::JobRow;
@@ -32,17 +32,7 @@ pub async fn status(service: &Service, call: &ToolCall) -> Result<Reply> {
 
 pub async fn cancel(service: &Service, call: &ToolCall) -> Result<Reply> {
     let (owner, id) = (call.owner()?, job_id(&arguments_of::<JobCancel>(call)?.job_id)?);
-    // Also shows quickly that Postgres answers.
-    find(service, owner, &id).await?;
-    let outcome = Failure::new(Code::Cancelled, "Cancelled before it started.").outcome(Ending::Cancelled);
-    service.store.request_cancel(owner, &id, &outcome).await?;
-    service.announce_change(owner, &id).await;
-    let job = find(service, owner, &id).await?;
-    if let (Some(workspace), Some(site), Some(executor)) = (job.workspace_id, &job.site, job.executor) {
-        let key = JobKey { workspace_id: workspace.to_string(), job_id: id.to_string() };
-        let notice = JobNotice { key: Some(key), phase: job.status.phase().into(), ..JobNotice::default() };
-        service.bus.publish(Executor(site, executor).wake(), &notice).await;
-    }
+    request_cancel(service, owner, &id).await?;
     let (job, pending) = wait_for(service, owner, &id, call.may_wait(WAIT_FOR_A_CANCEL), false).await?;
     let mut data = record(service, &job);
     data.extend(
@@ -51,8 +41,21 @@ pub async fn cancel(service: &Service, call: &ToolCall) -> Result<Reply> {
     Ok(Reply::new(summary(&job), data))
 }
 
+pub async fn request_cancel(service: &Service, owner: OwnerId, id: &JobId) -> Result<()> {
+    let outcome = Failure::new(Code::Cancelled, "Cancelled before it started.").outcome(Ending::Cancelled);
+    promptly(service.store.request_cancel(owner, id, &outcome)).await?;
+    service.announce_change(owner, id).await;
+    let job = find(service, owner, id).await?;
+    if let (Some(workspace), Some(site), Some(executor)) = (job.workspace_id, &job.site, job.executor) {
+        let key = JobKey { workspace_id: workspace.to_string(), job_id: id.to_string() };
+        let notice = JobNotice { key: Some(key), phase: job.status.phase().into(), ..JobNotice::default() };
+        service.bus.publish(Executor(site, executor).wake(), &notice).await;
+    }
+    Ok(())
+}
+
 /// The job once it has ended (or changed, if `any_change`), and whether the wait ran out first.
-async fn wait_for(
+pub async fn wait_for(
     service: &Service,
     owner: OwnerId,
     id: &JobId,

@@ -10,12 +10,12 @@ use prost::Message;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
+use toolyard_catalog::capture::Capture;
 use toolyard_catalog::{Code, Failure};
 use toolyard_proto::v1::*;
 use toolyard_proto::{JobId, unix_ms};
 
-use super::capture::Capture;
-use super::log::Log;
+use super::log::{Log, Reserve};
 
 /// How long a trickle of output is collected before it is handed over as one piece.
 const BATCH: Duration = Duration::from_millis(200);
@@ -28,6 +28,7 @@ pub enum Stream {
 
 pub struct Execution {
     record_path: PathBuf,
+    reserve: Reserve,
     state: Mutex<State>,
     output_arrived: Notify,
     ended: CancellationToken,
@@ -46,10 +47,12 @@ struct State {
 }
 
 impl Execution {
-    pub fn new(records: &Path, id: &JobId, spec: &CommandSpec, log_cap: u64) -> Arc<Self> {
+    pub fn new(records: &Path, id: &JobId, spec: &CommandSpec, config: &RunnerConfig) -> Arc<Self> {
         let spec = CommandSpec { input: String::new(), ..spec.clone() };
         let job = HeldJob { id: id.to_string(), spec: Some(spec), started_unix_ms: unix_ms(), ..HeldJob::default() };
-        Self::with(records, id, job, log_paths(records, id).map(|path| Log::new(path, log_cap)))
+        let reserve = Reserve(config.log_reserve.clone().into());
+        let logs = log_paths(records, id).map(|path| Log::new(path, config.log_cap_bytes, reserve.clone()));
+        Self::with(records, id, job, logs, reserve)
     }
 
     /// A job of an earlier runner. If its end and its whole log are not on disk, it was interrupted.
@@ -60,7 +63,7 @@ impl Execution {
         let (stdout, whole_stdout) = Log::recover(stdout, record.stdout_tail);
         let (stderr, whole_stderr) = Log::recover(stderr, record.stderr_tail);
         let job = HeldJob { id: id.to_string(), ..record.job.unwrap_or_default() };
-        let execution = Self::with(records, id, job, [stdout, stderr]);
+        let execution = Self::with(records, id, job, [stdout, stderr], Reserve::default());
         let interrupted = || {
             let message = "The workspace's runner was lost while the command ran, and what was left of the command \
                            has been ended. Check what it did before you run it again.";
@@ -74,11 +77,12 @@ impl Execution {
         execution
     }
 
-    fn with(records: &Path, id: &JobId, job: HeldJob, logs: [Log; 2]) -> Arc<Self> {
+    fn with(records: &Path, id: &JobId, job: HeldJob, logs: [Log; 2], reserve: Reserve) -> Arc<Self> {
         let state =
             State { job, is_job: false, logs, captures: None, confinement: None, notices: Vec::new(), outcome: None };
         Arc::new(Self {
             record_path: Self::record_path(records, id),
+            reserve,
             state: Mutex::new(state),
             output_arrived: Notify::new(),
             ended: CancellationToken::new(),
@@ -182,9 +186,12 @@ impl Execution {
         let record =
             JobRecord { job: Some(state.job.clone()), outcome: state.outcome.clone(), stdout_tail, stderr_tail };
         // The end is appended. Protobuf reads the two as one message, and a torn end as no message.
-        let mut file = fs::File::options().create(true).append(true).open(&self.record_path)?;
-        let first = file.metadata()?.len() == 0;
-        io::Write::write_all(&mut file, &JobRecord { job: record.job.filter(|_| first), ..record }.encode_to_vec())
+        let file = self
+            .reserve
+            .spend_if_needed(|| fs::File::options().create(true).write(true).truncate(false).open(&self.record_path))?;
+        let end = file.metadata()?.len();
+        let bytes = JobRecord { job: record.job.filter(|_| end == 0), ..record }.encode_to_vec();
+        self.reserve.spend_if_needed(|| crate::sys::write_all_at(&file, &bytes, end))
     }
 
     pub fn delete_if_ended(&self) -> bool {

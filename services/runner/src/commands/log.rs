@@ -6,10 +6,10 @@ use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
 
+use toolyard_catalog::capture::keep_last;
 use toolyard_proto::MAX_LOG_PIECE_BYTES;
 use toolyard_proto::v1::LogPiece;
 
-use super::capture::keep_last;
 use crate::sys;
 
 const MAX_TAIL_BYTES: usize = 1 << 20;
@@ -20,8 +20,22 @@ const FOREGROUND_BUFFER_BYTES: usize = 64 << 10;
 /// With this much that the disk will not take, the head ends early.
 const MAX_UNWRITTEN_BYTES: usize = 1 << 20;
 
+/// A file that holds disk space back, so that a job that fills the disk can still say what happened.
+#[derive(Clone, Default)]
+pub struct Reserve(pub PathBuf);
+
+impl Reserve {
+    pub fn spend_if_needed<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        match write() {
+            Err(error) if error.kind() == io::ErrorKind::StorageFull && fs::remove_file(&self.0).is_ok() => write(),
+            written => written,
+        }
+    }
+}
+
 pub struct Log {
     path: PathBuf,
+    reserve: Reserve,
     file: Option<File>,
     /// The head is the file's first `written` bytes, then `buffer`.
     written: u64,
@@ -34,10 +48,11 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn new(path: PathBuf, cap: u64) -> Self {
+    pub fn new(path: PathBuf, cap: u64, reserve: Reserve) -> Self {
         let tail_limit = usize::try_from(cap / 2).map_or(MAX_TAIL_BYTES, |half| half.min(MAX_TAIL_BYTES));
         Self {
             path,
+            reserve,
             file: None,
             written: 0,
             buffer: Vec::new(),
@@ -53,7 +68,7 @@ impl Log {
     pub fn recover(path: PathBuf, tail: Option<LogPiece>) -> (Self, bool) {
         let file = File::open(&path).ok();
         let written = file.as_ref().and_then(|file| file.metadata().ok()).map_or(0, |metadata| metadata.len());
-        let mut log = Self { file, written, total: written, ..Self::new(path, 0) };
+        let mut log = Self { file, written, total: written, ..Self::new(path, 0, Reserve::default()) };
         let Some(tail) = tail.filter(|tail| tail.gap_start == written) else { return (log, false) };
         (log.total, log.tail) = (tail.end(), tail.data.to_vec().into());
         (log, true)
@@ -83,9 +98,11 @@ impl Log {
 
     fn flush(&mut self) {
         if self.file.is_none() {
-            self.file = File::options().read(true).write(true).create(true).truncate(true).open(&self.path).ok();
+            let create = || File::options().read(true).write(true).create(true).truncate(true).open(&self.path);
+            self.file = self.reserve.spend_if_needed(create).ok();
         }
-        if self.file.as_ref().is_some_and(|file| sys::write_all_at(file, &self.buffer, self.written).is_ok()) {
+        let write = |file| self.reserve.spend_if_needed(|| sys::write_all_at(file, &self.buffer, self.written));
+        if self.file.as_ref().is_some_and(|file| write(file).is_ok()) {
             self.written += self.buffer.len() as u64;
             self.buffer.clear();
         } else if self.buffer.len() > MAX_UNWRITTEN_BYTES {
@@ -160,7 +177,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         for (length, dropped) in [(0, 0), (599_999, 0), (600_000, 0), (600_001, 1), (2_000_000, 1_400_000)] {
             let (path, written) = (folder.path().join(length.to_string()), numbered(length));
-            let mut log = Log::new(path.clone(), 600_000);
+            let mut log = Log::new(path.clone(), 600_000, Reserve::default());
             written.chunks(7001).for_each(|chunk| log.append(chunk));
             let kept =
                 if dropped == 0 { written } else { [&written[..300_000], &written[length - 300_000..]].concat() };
@@ -174,7 +191,7 @@ mod tests {
     #[test]
     fn a_disk_that_takes_nothing_shortens_the_head_and_keeps_the_tail() {
         let written = numbered(5_000_000);
-        let mut log = Log::new("/no/such/folder/log".into(), 1 << 30);
+        let mut log = Log::new("/no/such/folder/log".into(), 1 << 30, Reserve::default());
         written.chunks(65536).for_each(|chunk| log.append(chunk));
         let (kept, dropped) = collect(&log);
         assert_eq!(kept.len() as u64 + dropped, 5_000_000);

@@ -1,6 +1,5 @@
 //! The commands of this workspace: foreground ones, and jobs until the job service has their end.
 
-mod capture;
 mod environment;
 mod execution;
 mod launch;
@@ -60,6 +59,17 @@ impl Commands {
     pub async fn run(&self, id: JobId, request: RunRequest, attachment: Arc<Attachment>) -> Option<RunReply> {
         let spec = request.spec.unwrap_or_default();
         let mut shape = request.shape.unwrap_or_default();
+        if request.is_probe {
+            let execution = Execution::new(&self.records, &id, &spec, &attachment.config);
+            execution.capture_for(shape);
+            let _cancel_if_dropped = execution.cancellation().clone().drop_guard();
+            self.supervise(&execution, spec, attachment);
+            execution.ended().await;
+            // A cancelled command does not become a job, however much it printed.
+            execution.cancel();
+            execution.delete_if_ended();
+            return Some(execution.answer());
+        }
         shape.max_chars = shape.max_chars.min(attachment.config.max_output_chars);
         let execution = self.register(&id, &spec, &attachment)?;
         execution.capture_for(shape);
@@ -108,7 +118,7 @@ impl Commands {
         if executions.contains_key(id) {
             return None;
         }
-        let execution = Execution::new(&self.records, id, spec, attachment.config.log_cap_bytes);
+        let execution = Execution::new(&self.records, id, spec, &attachment.config);
         executions.insert(id.clone(), execution.clone());
         Some(execution)
     }

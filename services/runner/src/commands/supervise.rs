@@ -66,7 +66,7 @@ pub async fn supervise(
             let grace = if execution.held_job().is_some() { GRACE_FOR_A_CANCELLED_JOB } else { GRACE };
             stop(kin, grace, cancelled()).await
         }
-        () = sleep(Duration::from_secs(spec.timeout_seconds.into())) => {
+        () = sleep(Duration::from_secs(spec.timeout_seconds.into())), if spec.timeout_seconds > 0 => {
             let message = format!("Timed out after {} s; the command and its descendants were ended.", spec.timeout_seconds);
             stop(kin, GRACE, Failure::new(Code::TimedOut, message).outcome(Ending::TimedOut)).await
         }

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::time::Duration;
 
 use similar::TextDiff;
-use toolyard_catalog::args::EditFile;
+use toolyard_catalog::args::{Edit, EditFile};
 use toolyard_catalog::text::{prefix, units};
 use toolyard_catalog::{Code, Failure, Reply, object};
 
@@ -35,7 +35,7 @@ pub(super) fn edit_file(context: &Context, args: EditFile) -> Result<Reply, Fail
         let (mut after, mut replacements) = (before.clone(), 0);
         for (index, edit) in args.edits.iter().enumerate() {
             let (text, count) =
-                encoding.check(&edit.new_text).and_then(|()| substitute(&after, edit)).map_err(|mut failure| {
+                encoding.check(&after, edit).and_then(|()| substitute(&after, edit)).map_err(|mut failure| {
                     failure.message =
                         format!("{} is unchanged: in edit {}, {}", place.shown, index + 1, failure.message);
                     failure.with("edit_index", index)
@@ -102,13 +102,28 @@ impl Encoding {
         (if str::from_utf8(&stored).is_ok() { Self::Utf8 } else { Self::Legacy }, stored)
     }
 
-    fn check(self, new_text: &str) -> Result<(), Failure> {
-        if matches!(self, Self::Legacy) && !new_text.is_ascii() {
-            let message = "new_text has characters beyond ASCII, and the file is not UTF-8, so their bytes are unknown. \
-                           Keep the edit to ASCII, or convert the file with iconv first.";
-            return Err(Failure::new(Code::NotText, message));
-        }
-        Ok(())
+    fn check(self, text: &[u8], edit: &Edit) -> Result<(), Failure> {
+        let old = edit.old_text.as_bytes();
+        // In Shift-JIS, GBK and Big5, the second byte of a character can be one of these.
+        let could_be_a_second_byte = old.first().is_some_and(|byte| (0x40..=0x7E).contains(byte));
+        let follows_a_first_byte =
+            |at: usize| text[..at].iter().rev().take_while(|byte| **byte >= 0x80).count() % 2 == 1;
+        let problem = match self {
+            Self::Utf8 | Self::Utf16 { .. } => return Ok(()),
+            Self::Legacy if !edit.new_text.is_ascii() || edit.old_text.contains('\u{FFFD}') => {
+                "only its ASCII text can be named or written. Keep old_text and new_text to that"
+            }
+            Self::Legacy
+                if could_be_a_second_byte && memchr::memmem::find_iter(text, old).any(follows_a_first_byte) =>
+            {
+                "old_text may begin in the middle of one of its characters. Begin old_text elsewhere"
+            }
+            Self::Legacy => return Ok(()),
+        };
+        Err(Failure::new(
+            Code::NotText,
+            format!("the file is not UTF-8, and {problem}, or convert the file with iconv first."),
+        ))
     }
 
     fn encode(self, text: &[u8]) -> Vec<u8> {

@@ -18,12 +18,14 @@ struct Range {
 
 fn read_range(place: &Place, offset: u64, length: usize) -> Result<Range, Failure> {
     let (mut file, metadata) = place.open()?;
-    let offset = offset.min(metadata.len());
+    // Files under /proc claim to be empty.
+    let is_sizeless = metadata.len() == 0 && file.read(&mut [0]).is_ok_and(|count| count > 0);
+    let offset = if is_sizeless { offset } else { offset.min(metadata.len()) };
     let mut bytes = Vec::new();
     let read = file.seek(SeekFrom::Start(offset)).and_then(|_| file.take(length as u64).read_to_end(&mut bytes));
     read.map_err(|error| place.failure(error))?;
-    // The file may have grown since, and those under /proc claim to be empty.
-    Ok(Range { offset, file_size: metadata.len().max(offset + bytes.len() as u64), bytes })
+    let may_have_more = is_sizeless && bytes.len() == length;
+    Ok(Range { offset, file_size: metadata.len().max(offset + bytes.len() as u64 + u64::from(may_have_more)), bytes })
 }
 
 fn paging_summary(place: &Place, from: u64, to: u64, file_size: u64) -> String {

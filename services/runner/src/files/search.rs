@@ -15,10 +15,12 @@ use toolyard_catalog::args::SearchFiles;
 use toolyard_catalog::text::{unfinished_end, unfinished_start};
 use toolyard_catalog::{Failure, Reply, object};
 
-use super::{Context, Lines, Place, as_command, plural};
+use super::{Context, Lines, Place, Timed, as_command, plural};
 
 /// A longer line is shown as this much round its first match.
 const MAX_LINE_BYTES: usize = 500;
+
+const MAX_SEARCHED_LINE_BYTES: usize = 65 << 20;
 
 pub(super) fn search_files(context: &Context, args: SearchFiles) -> Result<Reply, Failure> {
     let root = context.place(args.walk.path.as_deref().unwrap_or_default())?;
@@ -61,8 +63,11 @@ pub(super) fn search_files(context: &Context, args: SearchFiles) -> Result<Reply
     let searched = searched.load(Relaxed);
     let mut summary =
         format!("{} in {} searched.", plural(shown, "match", "matches"), plural(searched, "file", "files"));
-    if shown == 0 && !args.include_ignored {
-        summary.push_str(" Hidden and git-ignored files are searched only with include_ignored.");
+    if shown == 0 && metadata.is_dir() {
+        let ignored = if args.include_ignored { "" } else { "hidden and git-ignored files (see include_ignored), " };
+        summary.push_str(&format!(
+            " Not searched: {ignored}binary files, those over max_file_bytes, and exclude_directories."
+        ));
     }
     let data =
         object! { "matches": shown, "files_searched": searched, "execution": { "queue_wait_ms": 0, "slot": null } };
@@ -163,6 +168,7 @@ impl Search<'_> {
             let mut searcher = SearcherBuilder::new()
                 .binary_detection(BinaryDetection::quit(0))
                 .line_terminator(LineTerminator::crlf())
+                .heap_limit(Some(MAX_SEARCHED_LINE_BYTES))
                 .before_context(self.args.context_lines)
                 .after_context(self.args.context_lines)
                 .build();
@@ -195,12 +201,16 @@ impl Search<'_> {
             return Ok(None);
         }
         let file = crate::sys::open_for_reading(entry.path())?;
-        if file.metadata()?.len() > self.args.max_file_bytes {
+        // A file that was asked for by name is searched whatever its size.
+        if entry.depth() > 0 && file.metadata()?.len() > self.args.max_file_bytes {
             self.tally.oversized.fetch_add(1, Relaxed);
             return Ok(None);
         }
         let mut collector = Collector { search: self, matcher, hits: Vec::new() };
-        searcher.search_file(matcher, &file, &mut collector)?;
+        match searcher.search_reader(matcher, Timed { reader: file, deadline: self.deadline }, &mut collector) {
+            Err(error) if error.kind() != io::ErrorKind::TimedOut => return Err(error),
+            _ => {}
+        }
         self.tally.searched.fetch_add(1, Relaxed);
         Ok((!collector.hits.is_empty()).then(|| FileHits { path: entry.into_path(), hits: collector.hits }))
     }

@@ -15,12 +15,14 @@ const MAX_LINES_NAMED: usize = 20;
 
 /// The text after the edit, and how many places it changed.
 pub(super) fn substitute(text: &[u8], edit: &Edit) -> Result<(Vec<u8>, usize), Failure> {
-    // A caller who writes out a carriage return, and is right about it, means the exact bytes.
-    let is_exact = edit.old_text.contains('\r') && memmem::find(text, edit.old_text.as_bytes()).is_some();
+    // An edit means the exact bytes if it changes nothing but line endings, or names a lone carriage return.
+    let (old, new) = (edit.old_text.replace("\r\n", "\n"), edit.new_text.replace("\r\n", "\n"));
+    let is_about_endings = old.contains('\r') || (old == new && old != edit.old_text);
+    let is_exact = is_about_endings && memmem::find(text, edit.old_text.as_bytes()).is_some();
     let keeps_new_text = is_exact || (edit.new_text.contains('\r') && !edit.old_text.contains('\r'));
     let view = if is_exact { View::exact(text) } else { View::without_carriage_returns(text) };
-    let old = if is_exact { edit.old_text.clone() } else { edit.old_text.replace("\r\n", "\n") };
-    let new = if keeps_new_text { edit.new_text.clone() } else { edit.new_text.replace("\r\n", "\n") };
+    let old = if is_exact { edit.old_text.clone() } else { old };
+    let new = if keeps_new_text { edit.new_text.clone() } else { new };
 
     let finder = memmem::Finder::new(old.as_bytes());
     let first = finder.find(&view.bytes).ok_or_else(|| absent(&view.bytes, &old))?;
@@ -187,6 +189,7 @@ mod tests {
             ("a\nb\r\nc\nd\r\n", "a\nb\nc\nd\n", "A\nb\nC\nd\n", "A\nb\r\nC\nd\r\n"),
             ("a\nb\r\nc\n", "a\nb\nc\n", "A\nB\nC\n", "A\nB\r\nC\n"),
             ("a\nb\n", "a\r\nb", "a\r\nx\r\nb", "a\nx\nb\n"),
+            ("a\r\nb\r\nc\r\n", "a\r\nb", "a\nx\nb", "a\r\nx\r\nb\r\nc\r\n"),
             ("a\r\nb\r\n", "a\r\n", "a\n", "a\nb\r\n"),
             ("a\nb\n", "a\n", "a\r\n", "a\r\nb\n"),
         ] {

@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use toolyard_catalog::{Code, Reply, excerpt, object, output_report};
 use toolyard_proto::v1::{Ending, OutputShape, RunReply};
 use toolyard_proto::{JobId, millis};
+
+use crate::{Code, Reply, excerpt, object, output_report};
 
 pub struct Promotion {
     pub id: JobId,
     pub is_confirmed: bool,
 }
 
-pub fn command(
+pub fn started(
     run: RunReply,
     shape: &OutputShape,
     queue_wait: Duration,

@@ -3,14 +3,16 @@
 
 use std::collections::VecDeque;
 
-use toolyard_catalog::text::{prefix, suffix, unfinished_end, units};
 use toolyard_proto::v1::{Keep, OutputShape, ShapedOutput};
+
+use crate::text::{prefix, suffix, unfinished_end, units};
 
 pub struct Capture {
     shape: OutputShape,
     /// Bytes kept at each end: enough for `max_chars` of any text.
     room: usize,
     head: Vec<u8>,
+    is_head_closed: bool,
     tail: VecDeque<u8>,
     total_bytes: u64,
     counted_units: u64,
@@ -25,6 +27,7 @@ impl Capture {
             shape,
             room,
             head: Vec::new(),
+            is_head_closed: false,
             tail: VecDeque::new(),
             total_bytes: 0,
             counted_units: 0,
@@ -33,7 +36,8 @@ impl Capture {
     }
 
     pub fn append(&mut self, bytes: &[u8]) {
-        let (head, rest) = bytes.split_at(bytes.len().min(self.room - self.head.len()));
+        let (head, rest) =
+            bytes.split_at(if self.is_head_closed { 0 } else { bytes.len().min(self.room - self.head.len()) });
         self.head.extend_from_slice(head);
         keep_last(&mut self.tail, rest, self.room);
         self.total_bytes += bytes.len() as u64;
@@ -48,6 +52,16 @@ impl Capture {
         let (whole, unfinished) = bytes.split_at(bytes.len() - unfinished_end(bytes));
         self.counted_units += str::from_utf8(whole).map_or_else(|_| units(&String::from_utf8_lossy(whole)), units);
         self.unfinished = unfinished.to_vec();
+    }
+
+    /// Passes over bytes that a log no longer has, counting each as one character.
+    pub fn skip(&mut self, bytes: u64) {
+        if bytes > 0 {
+            self.total_bytes += bytes;
+            self.counted_units += bytes + u64::from(!std::mem::take(&mut self.unfinished).is_empty());
+            self.tail.clear();
+            self.is_head_closed = true;
+        }
     }
 
     /// While the command runs, half a character at the end is held back.
@@ -93,7 +107,7 @@ fn last_lines(text: &str, count: usize) -> &str {
 }
 
 /// Adds `bytes`, dropping the oldest so that at most `limit` stay.
-pub(super) fn keep_last(ring: &mut VecDeque<u8>, bytes: &[u8], limit: usize) {
+pub fn keep_last(ring: &mut VecDeque<u8>, bytes: &[u8], limit: usize) {
     let bytes = &bytes[bytes.len().saturating_sub(limit)..];
     ring.drain(..(ring.len() + bytes.len()).saturating_sub(limit));
     ring.extend(bytes);

@@ -1,0 +1,8 @@
+//! Reliability under faults. `docs/reliability.md` describes the seeded run and its settings.
+
+mod checker;
+mod cluster;
+mod disk;
+mod outages;
+mod seeded;
+mod workload;

@@ -1,0 +1,76 @@
+//! The tasks extension. A task is a job: for a client that declares the extension, a command that becomes a job is
+//! answered as a task, whose result is what the call would have returned.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use rmcp::ErrorData;
+use rmcp::model::{DetailedTask, Task, TaskPayload, TaskStatus};
+use serde_json::Value;
+use toolyard_catalog::{Code, Reply, timestamp};
+use toolyard_proto::v1::{JobView, Keep, OutputShape, Principal, ViewRequest};
+use toolyard_proto::{millis, subjects};
+
+use super::handler::tool_result;
+use crate::Service;
+use crate::dispatch::jobs_failure;
+
+const POLL_EVERY_MS: u64 = 1000;
+
+/// `None` unless the reply is that of a command which goes on as a stored job.
+pub async fn create(service: &Service, caller: &Principal, reply: &Reply, shape: OutputShape) -> Option<Task> {
+    let field = |name| reply.data.get(name).and_then(Value::as_str);
+    let is_confirmed = reply.data.get("job_confirmed") == Some(&Value::Bool(true));
+    let job_id = field("job_id")
+        .filter(|_| is_confirmed && matches!(field("status"), Some("queued" | "running" | "cancel_requested")))?;
+    let request = ViewRequest {
+        owner: caller.id.clone(),
+        job_id: job_id.to_owned(),
+        shape: Some(shape),
+        ..ViewRequest::default()
+    };
+    let view = service.bus.request_within(Duration::from_secs(2), subjects::view(), &request).await.ok()?;
+    // The id carries the output options, so nothing more has to be stored.
+    let id = format!("{job_id}.{}.{}.{}.{}", view.handle, shape.keep, shape.max_chars, shape.max_lines);
+    Some(task(service, id, &view))
+}
+
+pub async fn get(service: &Service, caller: &Principal, id: String) -> Result<DetailedTask, ErrorData> {
+    let view = look_up(service, caller, &id, false).await?;
+    let task = task(service, id, &view);
+    let payload = match view.result {
+        None => TaskPayload::Working,
+        Some(_) if view.status == "cancelled" => TaskPayload::Cancelled,
+        Some(result) => match serde_json::to_value(tool_result(result.into(), false)) {
+            Ok(Value::Object(result)) => TaskPayload::Completed { result },
+            _ => return Err(ErrorData::internal_error("The result cannot be encoded.", None)),
+        },
+    };
+    Ok(DetailedTask::new(task, payload))
+}
+
+pub async fn look_up(service: &Service, caller: &Principal, id: &str, cancel: bool) -> Result<JobView, ErrorData> {
+    let unknown = || ErrorData::invalid_params("You have no such task.", None);
+    let [job_id, handle, keep, max_chars, max_lines] = id.splitn(5, '.').collect::<Vec<_>>()[..] else {
+        return Err(unknown());
+    };
+    let shape = || {
+        let keep = Keep::try_from(keep.parse::<i32>().ok()?).ok()?.into();
+        Some(OutputShape { keep, max_chars: max_chars.parse().ok()?, max_lines: max_lines.parse().ok()? })
+    };
+    let shape = Some(shape().filter(|_| !handle.is_empty()).ok_or_else(unknown)?);
+    let request =
+        ViewRequest { owner: caller.id.clone(), job_id: job_id.to_owned(), handle: handle.to_owned(), shape, cancel };
+    service.ask_jobs(subjects::view, &request).await.map_err(|error| match jobs_failure(error, true) {
+        failure if failure.is(Code::JobNotFound) => unknown(),
+        failure => ErrorData::internal_error(failure.message, None),
+    })
+}
+
+fn task(service: &Service, id: String, view: &JobView) -> Task {
+    let time = |unix_ms| timestamp(UNIX_EPOCH + Duration::from_millis(unix_ms));
+    let message = format!("The job {} is {}.", id.split('.').next().unwrap_or_default(), view.status);
+    Task::new(id, TaskStatus::Working, time(view.created_unix_ms), time(view.updated_unix_ms))
+        .with_status_message(message)
+        .with_ttl_ms(millis(service.settings.job_retention))
+        .with_poll_interval_ms(POLL_EVERY_MS)
+}

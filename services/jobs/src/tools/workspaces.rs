@@ -1,0 +1,117 @@
+//! `devbox_workspace` and `devbox_workspace_list`.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use futures::{StreamExt, TryStreamExt};
+use serde_json::{Value, json};
+use toolyard_catalog::args::{ManageWorkspace, WorkspaceAction};
+use toolyard_catalog::{Code, Failure, JsonObject, Reply, arguments_of, object, timestamp};
+use toolyard_proto::OwnerId;
+use toolyard_proto::v1::{Repository, ToolCall, WorkspaceReport};
+
+use super::listed;
+use super::record::brief;
+use crate::Service;
+use crate::error::Result;
+use crate::store::{JobFilter, WorkspaceRow};
+
+const RECENT_JOBS: u64 = 3;
+
+/// After this long, the rest of a list is as it was last seen.
+const LOOK_FOR: Duration = Duration::from_secs(10);
+
+pub async fn manage(service: &Service, call: &ToolCall) -> Result<Reply> {
+    let (owner, args): (_, ManageWorkspace) = (call.owner()?, arguments_of(call)?);
+    let (name, existing) = (&args.name, service.store.workspace(owner, false, &args.name).await?);
+    match (args.action, existing) {
+        (WorkspaceAction::Create, existing) => create(service, owner, &args, existing).await,
+        (WorkspaceAction::Delete, None) => Err(service.no_such_workspace(owner, name).await?.into()),
+        (WorkspaceAction::Delete, Some(workspace)) => {
+            let files_deleted = service.delete_workspace(workspace, args.forcible.force).await?;
+            let files = if files_deleted { " with its files" } else { ", but its site is offline and keeps the files" };
+            let data = object! { "workspace": name, "deleted": true, "files_deleted": files_deleted };
+            Ok(Reply::new(format!("Deleted the workspace {name:?}{files}."), data))
+        }
+    }
+}
+
+async fn create(
+    service: &Service,
+    owner: OwnerId,
+    args: &ManageWorkspace,
+    existing: Option<WorkspaceRow>,
+) -> Result<Reply> {
+    let (name, profile, site) = (&args.name, args.profile.as_deref(), args.site.as_deref());
+    let (is_new, limit) = (existing.is_none(), service.settings.max_workspaces);
+    if is_new && service.store.named_workspaces(Some(owner)).await?.len() >= limit as usize {
+        let message = format!("You have {limit} workspaces, the limit (TOOLYARD_MAX_WORKSPACES). Delete one first.");
+        return Err(Failure::new(Code::WorkspaceCapacity, message).into());
+    }
+    let mut workspace = match existing {
+        Some(workspace) => workspace,
+        None => service.create_workspace(owner, name, profile, site).await?,
+    };
+    if profile.is_some_and(|profile| profile != workspace.profile)
+        || site.is_some_and(|site| site != workspace.site.as_str())
+    {
+        let (profile, site) = (&workspace.profile, &workspace.site);
+        let message = format!("{name:?} exists, with the profile {profile:?} at the site {site}. Choose another name.");
+        return Err(Failure::new(Code::WorkspaceExists, message).into());
+    }
+    if let Some(description) = &args.description {
+        service.store.describe_workspace(workspace.id, description).await?;
+        workspace.description.clone_from(description);
+    }
+    let mut data = object! { "workspace": name, "created": is_new };
+    data.extend(facts(&workspace));
+    let state = if is_new { "is ready" } else { "exists already" };
+    Ok(Reply::new(format!("The workspace {name:?} {state}. Pass it as `workspace` to work in it."), data))
+}
+
+pub async fn list(service: &Service, call: &ToolCall) -> Result<Reply> {
+    let (owner, began) = (call.owner()?, std::time::Instant::now());
+    let described =
+        futures::stream::iter(service.store.named_workspaces(Some(owner)).await?).map(|workspace| async move {
+            let fresh = if began.elapsed() < LOOK_FOR { service.inspect(&workspace).await? } else { None };
+            let recent = JobFilter {
+                task_id: None,
+                statuses: Vec::new(),
+                workspace: Some(workspace.id),
+                newest_first: true,
+                after: None,
+                limit: RECENT_JOBS,
+            };
+            let jobs = service.store.jobs(owner, &recent).await?;
+            let mut entry = facts(&workspace);
+            entry.extend(object! { "last_used_at": timestamp(workspace.last_used_at), "seen_now": fresh.is_some() });
+            entry.extend(fresh.or_else(|| workspace.report()).as_ref().map(contents).unwrap_or_default());
+            entry.extend(object! { "recent_jobs": jobs.iter().map(|job| brief(service, job)).collect::<Vec<_>>() });
+            Result::Ok(entry)
+        });
+    let workspaces: Vec<_> = described.buffered(8).try_collect().await?;
+    let mut reply = Reply::new(listed("Workspaces", workspaces.len(), false), object! {});
+    if workspaces.iter().any(|workspace| workspace["seen_now"] == false) {
+        reply.note("Those with seen_now false could not be looked into, and are as they were last seen.");
+    }
+    reply.data = object! { "workspaces": workspaces };
+    Ok(reply)
+}
+
+fn facts(workspace: &WorkspaceRow) -> JsonObject {
+    object! { "name": workspace.name, "description": workspace.description, "profile": workspace.profile, "site": workspace.site.as_str() }
+}
+
+fn contents(report: &WorkspaceReport) -> JsonObject {
+    let repository = |found: &Repository| {
+        let branch = (!found.branch.is_empty()).then_some(&found.branch);
+        json!({ "path": found.path, "branch": branch, "dirty": found.dirty, "unpushed_commits": found.unpushed })
+    };
+    object! {
+        "seen_at": timestamp(UNIX_EPOCH + Duration::from_millis(report.taken_unix_ms.min(1 << 45))),
+        "path": report.path,
+        "size_bytes": report.size_bytes,
+        "quota_bytes": report.quota_bytes,
+        "repositories": report.repositories.iter().map(repository).collect::<Value>(),
+        "repositories_complete": !report.incomplete,
+    }
+}

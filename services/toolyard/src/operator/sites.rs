@@ -1,0 +1,170 @@
+//! `toolyard site` and `toolyard nats-users`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::Subcommand;
+use toolyard_common::settings::Settings;
+use toolyard_proto::SiteId;
+use toolyard_proto::v1::admin_request::Command;
+use toolyard_proto::v1::{Empty, SetDraining, SiteSummary};
+
+use super::{Operator, print_table};
+use crate::nats_users::{GATEWAY, JOBS, NatsUsers, OPERATOR, site_user};
+use crate::print;
+use crate::private::nats::Running;
+
+#[derive(Subcommand)]
+pub enum SiteCommand {
+    /// List the sites with their executors and work
+    List,
+    /// Make a site's NATS user, and print the settings that its machine needs
+    Add {
+        site: SiteId,
+        /// NATS as that machine reaches it, such as tls://nats.example.com:4222
+        #[arg(long)]
+        server: Option<String>,
+    },
+    /// Withdraw a site's NATS user. Its workspaces become unavailable
+    Remove { site: SiteId },
+    /// Stop a site from taking new workspaces and commands, and wait for its jobs to finish
+    Drain {
+        site: SiteId,
+        /// Return at once
+        #[arg(long)]
+        no_wait: bool,
+    },
+    /// Let a drained site take work again
+    Resume { site: SiteId },
+}
+
+pub async fn run(settings: &Settings, command: SiteCommand) -> Result<()> {
+    match command {
+        SiteCommand::List => list(settings).await,
+        SiteCommand::Add { site, server } => add(settings, &site, server),
+        SiteCommand::Remove { site } => {
+            NatsUsers::update(settings, |users| {
+                ensure!(
+                    users.remove(&site_user(&site)),
+                    "the site {site} has no NATS user in {}",
+                    settings.data_dir.display()
+                );
+                Ok(())
+            })?;
+            apply_users(settings);
+            Ok(())
+        }
+        SiteCommand::Drain { site, no_wait } => drain(settings, &site, !no_wait).await,
+        SiteCommand::Resume { site } => {
+            Operator::connect(settings).await?.ask(set_draining(&site, false)).await?;
+            print(&format!("The site {site} takes work again.\n"))
+        }
+    }
+}
+
+async fn list(settings: &Settings) -> Result<()> {
+    let sites = Operator::connect(settings).await?.ask(Command::ListSites(Empty {})).await?.sites;
+    let row = |site: SiteSummary| {
+        let state = match (site.executors_online, site.draining) {
+            (_, true) => "draining",
+            (0, _) => "offline",
+            _ => "online",
+        };
+        let [executors, workspaces, jobs, services] =
+            [site.executors_online, site.workspaces, site.jobs, site.services].map(|n| n.to_string());
+        [site.id, state.to_owned(), executors, workspaces, jobs, services]
+    };
+    print_table(["SITE", "STATE", "EXECUTORS", "WORKSPACES", "JOBS", "SERVICES"], sites.into_iter().map(row))
+}
+
+fn add(settings: &Settings, site: &SiteId, server: Option<String>) -> Result<()> {
+    let server = server.unwrap_or_else(|| default_server(settings));
+    let users = NatsUsers::update(settings, |users| {
+        users.add(&site_user(site));
+        Ok(())
+    })?;
+    apply_users(settings);
+    let authority = if server.starts_with("tls://") {
+        "# If the system does not trust the certificate: TOOLYARD_NATS_CA=ca.pem\n"
+    } else {
+        ""
+    };
+    print(&format!(
+        "# Save as .env on the new machine, and run `toolyard executor` beside it.\nTOOLYARD_SITE={site}\nNATS_URL={}\n{authority}",
+        users.url(&site_user(site), &server).expose()
+    ))
+}
+
+/// For a NATS of the operator's own.
+pub fn nats_users(settings: &Settings, server: Option<String>) -> Result<()> {
+    let (users, server) =
+        (NatsUsers::update(settings, |_| Ok(()))?, server.unwrap_or_else(|| default_server(settings)));
+    let url = |name| users.url(name, &server).expose().to_owned();
+    print(&format!(
+        "Have NATS include {}, or a copy of it. NATS_URL for each command:\n\ngateway   {}\njobs      {}\noperator  {}\n\n\
+         The operator's is for `site`, `workspace` and `serve`. `toolyard site add` makes an executor's.\n",
+        NatsUsers::config_file(settings).display(),
+        url(GATEWAY),
+        url(JOBS),
+        url(OPERATOR),
+    ))
+}
+
+fn default_server(settings: &Settings) -> String {
+    if let Some(url) = settings.nats_url.as_ref().and_then(|urls| urls.expose().split(',').next()) {
+        let (scheme, rest) = url.split_once("://").unwrap_or(("nats", url));
+        return format!("{scheme}://{}", rest.rsplit('@').next().unwrap_or(rest));
+    }
+    let scheme = if settings.nats_cert.is_some() { "tls" } else { "nats" };
+    match settings.nats_listen {
+        Some(listen) if !listen.ip().is_unspecified() => format!("{scheme}://{listen}"),
+        Some(listen) => {
+            let public = settings.public_base_url.as_ref().and_then(|url| url.host_str()).map(String::from);
+            format!("{scheme}://{}:{}", public.unwrap_or_else(crate::sys::host_name), listen.port())
+        }
+        None => {
+            eprintln!(
+                "Other machines cannot reach the private NATS until TOOLYARD_NATS_LISTEN is set. For another NATS, give --server."
+            );
+            Running::find(settings)
+                .map_or("nats://127.0.0.1:4222".to_owned(), |nats| format!("nats://{}", nats.address))
+        }
+    }
+}
+
+fn apply_users(settings: &Settings) {
+    match Running::find(settings) {
+        Some(nats) => nats.reload_users(),
+        None => eprintln!(
+            "{} has changed. A NATS that includes it needs `nats-server --signal reload`.",
+            NatsUsers::config_file(settings).display()
+        ),
+    }
+}
+
+async fn drain(settings: &Settings, id: &SiteId, wait: bool) -> Result<()> {
+    let operator = Operator::connect(settings).await?;
+    operator.ask(set_draining(id, true)).await?;
+    print(&format!("The site {id} takes no new work; `toolyard site resume {id}` undoes that.\n"))?;
+    if wait { await_drained(&operator, id).await } else { Ok(()) }
+}
+
+async fn await_drained(operator: &Operator, id: &SiteId) -> Result<()> {
+    let mut reported = None;
+    loop {
+        // Executors hear of the drain, and report their foreground commands, in this time.
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        let sites = operator.ask(Command::ListSites(Empty {})).await?.sites;
+        let site = sites.into_iter().find(|site| site.id == id.as_str()).unwrap_or_default();
+        if site.jobs + site.slots_taken == 0 {
+            return print(&format!("Drained. Jobs of class service that still run: {}.\n", site.services));
+        }
+        if reported.replace(site.jobs) != Some(site.jobs) {
+            print(&format!("Waiting for running commands, and for unfinished jobs: {}.\n", site.jobs))?;
+        }
+    }
+}
+
+fn set_draining(site: &SiteId, draining: bool) -> Command {
+    Command::SetDraining(SetDraining { site: site.to_string(), draining })
+}

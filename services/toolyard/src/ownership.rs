@@ -1,0 +1,96 @@
+//! One server owns a data directory, and tells other commands there how it was started.
+
+use std::fs::{self, File, TryLockError};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use toolyard_common::data_dir;
+use toolyard_common::settings::{AuthMode, Secret, Settings};
+
+const LOCK: &str = "serve.lock";
+const NOTICE: &str = "serve.json";
+
+/// The lock goes with the process, however that ends.
+pub struct Ownership {
+    notice: PathBuf,
+    _lock: File,
+}
+
+impl Ownership {
+    pub fn take(settings: &Settings) -> Result<Option<Self>> {
+        data_dir::create(&settings.data_dir)?;
+        let path = settings.data_dir.join(LOCK);
+        let lock = File::options().create(true).append(true).open(&path);
+        let lock = lock.with_context(|| {
+            format!("cannot write {}; set TOOLYARD_DATA_DIR to a folder you can write", path.display())
+        })?;
+        match lock.try_lock() {
+            Ok(()) => {
+                let notice = settings.data_dir.join(NOTICE);
+                let _ = fs::remove_file(&notice);
+                Ok(Some(Self { notice, _lock: lock }))
+            }
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
+        }
+    }
+
+    /// Says that the server is ready.
+    pub fn announce(&self, settings: &Settings, url: String) {
+        let notice = serde_json::to_string(&Owner::with(settings, url)).unwrap_or_default();
+        if let Err(error) = data_dir::write(&self.notice, &notice) {
+            tracing::warn!("`toolyard stdio` will not find this server: {error:#}");
+        }
+    }
+}
+
+impl Drop for Ownership {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.notice);
+    }
+}
+
+/// What another command must know of the running server, since its own settings may differ.
+#[derive(Serialize, Deserialize)]
+pub struct Owner {
+    pub url: String,
+    pub workspace_path: Option<PathBuf>,
+    pub host_exec: bool,
+    pub token: TokenSource,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TokenSource {
+    None,
+    File,
+    Setting,
+}
+
+impl Owner {
+    pub fn of(settings: &Settings) -> Option<Self> {
+        serde_json::from_slice(&fs::read(settings.data_dir.join(NOTICE)).ok()?).ok()
+    }
+
+    pub fn with(settings: &Settings, url: String) -> Self {
+        let token = match (settings.auth_mode, &settings.token) {
+            (AuthMode::None, _) => TokenSource::None,
+            (_, Some(_)) => TokenSource::Setting,
+            (_, None) => TokenSource::File,
+        };
+        Self { url, workspace_path: settings.host_workspace_path.clone(), host_exec: settings.host_exec, token }
+    }
+
+    pub fn token(&self, settings: &Settings) -> Result<Option<Secret>> {
+        match self.token {
+            TokenSource::None => Ok(None),
+            TokenSource::File => toolyard_gateway::stored_token(settings).map(Some),
+            TokenSource::Setting => settings
+                .token
+                .clone()
+                .map(Some)
+                .context("the running server has its token from TOOLYARD_TOKEN; set that here too"),
+        }
+    }
+}
