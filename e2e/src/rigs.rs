@@ -59,7 +59,7 @@ impl Postgres {
         if let Some(account) = Self::account() {
             command.uid(account).gid(account);
         }
-        command.current_dir("/");
+        command.current_dir("/").env("HOME", "/nonexistent");
         command
     }
 

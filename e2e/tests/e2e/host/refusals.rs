@@ -32,7 +32,7 @@ async fn a_bad_message_names_its_fault() {
     }
     assert_refused(post(call.replace("tools/call", "tools/cal")), 200, -32601, "tools/cal").await;
     assert_refused(post(call.replace("devbox_exec", "devbox_exce")), 200, -32602, "Did you mean devbox_exec").await;
-    assert_refused(post(call.replace("\"name\"", "\"tool\"")), 200, -32602, "`name`").await;
+    assert_refused(post(call.replace("\"name\"", "\"tool\"")), 200, -32602, "invalid parameters for tools/call").await;
     let bare = || client.bare(Method::POST, "/mcp").bearer_auth(client.token.as_ref().unwrap());
     assert_refused(bare().header("content-type", "text/plain").body(call.clone()), 415, -32000, "application/json")
         .await;

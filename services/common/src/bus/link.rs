@@ -1,13 +1,14 @@
 //! One NATS connection, and the matching of replies to the requests sent on it.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
 use async_nats::connection::State;
-use async_nats::{Client, ConnectOptions, Event, Message, StatusCode};
+use async_nats::{Client, ConnectOptions, Event, Message, ServerAddr, StatusCode};
 use bytes::Bytes;
 use futures::StreamExt;
 use parking_lot::Mutex;
@@ -40,19 +41,11 @@ impl Link {
         role: &Role,
         purpose: &'static str,
     ) -> anyhow::Result<Arc<Self>> {
-        let servers: Vec<async_nats::ServerAddr> =
-            url.expose().split(',').map(|url| url.trim().parse()).collect::<Result<_, _>>().context("NATS_URL")?;
-        let mut options = options(&servers, role, purpose);
-        // Without NATS_URL the certificate is the private server's own, and this connection is on loopback.
-        if settings.nats_url.is_some() {
-            if let Some(authorities) = &settings.nats_ca {
-                options = options.add_root_certificates(authorities.clone()).require_tls(true);
-            }
-            if let Some((certificate, key)) = settings.nats_cert.clone().zip(settings.nats_key.clone()) {
-                options = options.add_client_certificate(certificate, key).require_tls(true);
-            }
-        }
-        let client = options.connect(servers).await.context("cannot connect to NATS_URL")?;
+        let access = Access::new(settings, url)?;
+        let client = lasting(access.clone(), role.name(), purpose)
+            .connect(&access.servers)
+            .await
+            .context("cannot connect to NATS_URL")?;
         let address = format!("{}.{}", role.name(), uuid::Uuid::new_v4().simple());
         let mut replies = client.subscribe(format!("{}.reply.{address}.*", role.realms())).await?;
         let waiting = Waiting::default();
@@ -106,15 +99,53 @@ impl Link {
     }
 }
 
-fn options(servers: &[async_nats::ServerAddr], role: &Role, purpose: &'static str) -> ConnectOptions {
-    let options = match servers.first().map(|server| (server.username(), server.password())) {
-        Some((Some(user), Some(password))) => ConnectOptions::with_user_and_password(decode(user), decode(password)),
-        Some((Some(token), None)) => ConnectOptions::with_token(decode(token)),
-        _ => ConnectOptions::new(),
-    };
+/// Where NATS is, and what it takes to be let in.
+#[derive(Clone)]
+struct Access {
+    servers: Vec<ServerAddr>,
+    authorities: Option<PathBuf>,
+    certificate_and_key: Option<(PathBuf, PathBuf)>,
+}
+
+impl Access {
+    fn new(settings: &Settings, url: &Secret) -> anyhow::Result<Self> {
+        // Without NATS_URL the certificate is the private server's own, and this connection stays on this machine.
+        let is_private = settings.nats_url.is_none();
+        Ok(Self {
+            servers: url
+                .expose()
+                .split(',')
+                .map(|url| url.trim().parse())
+                .collect::<Result<_, _>>()
+                .context("NATS_URL")?,
+            authorities: settings.nats_ca.clone().filter(|_| !is_private),
+            certificate_and_key: settings.nats_cert.clone().zip(settings.nats_key.clone()).filter(|_| !is_private),
+        })
+    }
+
+    fn options(&self) -> ConnectOptions {
+        let mut options = match self.servers.first().map(|server| (server.username(), server.password())) {
+            Some((Some(user), Some(password))) => {
+                ConnectOptions::with_user_and_password(decode(user), decode(password))
+            }
+            Some((Some(token), None)) => ConnectOptions::with_token(decode(token)),
+            _ => ConnectOptions::new(),
+        };
+        if let Some(authorities) = self.authorities.clone() {
+            options = options.add_root_certificates(authorities).require_tls(true);
+        }
+        if let Some((certificate, key)) = self.certificate_and_key.clone() {
+            options = options.add_client_certificate(certificate, key).require_tls(true);
+        }
+        options
+    }
+}
+
+/// Options for a connection that is made again for as long as the client lives.
+fn lasting(access: Access, service: &'static str, purpose: &'static str) -> ConnectOptions {
     let complained = Arc::new(AtomicBool::new(false));
-    let service = role.name();
-    options
+    access
+        .options()
         .name(format!("toolyard {service} {purpose}"))
         .retry_on_initial_connect()
         .ping_interval(Duration::from_secs(5))
@@ -125,8 +156,14 @@ fn options(servers: &[async_nats::ServerAddr], role: &Role, purpose: &'static st
                 Event::Connected if complained.swap(false, Ordering::Relaxed) => {
                     tracing::info!(service, purpose, "connected to NATS");
                 }
-                Event::ClientError(error) if !complained.swap(true, Ordering::Relaxed) => {
-                    tracing::warn!(service, purpose, "cannot reach NATS_URL, and will keep trying: {error}");
+                Event::ClientError(_) if !complained.swap(true, Ordering::Relaxed) => {
+                    // The event says only "IO error", even of a certificate. A single attempt gives the cause.
+                    let access = access.clone();
+                    tokio::spawn(async move {
+                        if let Err(cause) = access.options().connect(&access.servers).await {
+                            tracing::warn!(service, purpose, "cannot reach NATS_URL, and will keep trying: {cause}");
+                        }
+                    });
                 }
                 Event::ServerError(_) | Event::SlowConsumer(_) => tracing::warn!(service, purpose, "NATS: {event}"),
                 _ => {}

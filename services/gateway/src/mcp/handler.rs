@@ -165,9 +165,6 @@ impl ServerHandler for Handler {
     ) -> Result<CustomResult, ErrorData> {
         let has_initialize = context.meta.protocol_version().is_none();
         Err(match request.method.as_str() {
-            "tools/call" => {
-                ErrorData::invalid_params("tools/call needs `name`, a string, and `arguments`, an object.", None)
-            }
             "initialize" if has_initialize => {
                 ErrorData::invalid_params("initialize needs protocolVersion, capabilities and clientInfo.", None)
             }
