@@ -91,9 +91,11 @@ CREATE TABLE jobs (
     UNIQUE (owner, id),
     CHECK ((completed_at IS NULL) = (status IN ('queued', 'running', 'waiting', 'cancel_requested'))),
     CHECK (sort = 'orchestration' OR workspace IS NOT NULL)
-);
-CREATE INDEX jobs_newest ON jobs (owner, seq);
-CREATE INDEX jobs_by_workspace ON jobs (workspace, seq);
+) WITH (fillfactor = 80);
+-- `seq > 0` always holds. It keeps these for the queries that say it: while the table is small, the planner would as
+-- soon look one job up by reading all of its owner's.
+CREATE INDEX jobs_newest ON jobs (owner, seq) WHERE seq > 0;
+CREATE INDEX jobs_by_workspace ON jobs (workspace, seq) WHERE seq > 0;
 CREATE INDEX jobs_unfinished ON jobs (owner) WHERE completed_at IS NULL;
 
 CREATE FUNCTION refuse_reopening() RETURNS trigger LANGUAGE plpgsql AS $$

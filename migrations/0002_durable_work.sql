@@ -18,11 +18,13 @@ ALTER TABLE jobs
     -- A caller waits for it, so it is admitted like a foreground command.
     ADD COLUMN interactive boolean NOT NULL DEFAULT false,
     -- Makes the id of an MCP task unguessable, which a job's own id need not be.
-    ADD COLUMN handle uuid NOT NULL DEFAULT gen_random_uuid();
+    ADD COLUMN handle uuid NOT NULL DEFAULT gen_random_uuid(),
+    -- An index on the status itself would have to be rewritten when a job starts.
+    ADD COLUMN succeeded boolean GENERATED ALWAYS AS (status = 'succeeded') STORED;
 CREATE INDEX jobs_by_task ON jobs (owner, task_id, id) WHERE task_id IS NOT NULL;
 CREATE INDEX jobs_finished ON jobs (owner, completed_at) WHERE completed_at IS NOT NULL;
 -- So that a list by state does not read through all the jobs that succeeded.
-CREATE INDEX jobs_unsuccessful ON jobs (owner, id) WHERE status <> 'succeeded';
+CREATE INDEX jobs_unsuccessful ON jobs (owner, id) WHERE NOT succeeded;
 
 -- Proof that a request was taken on. It outlives its job, so that a late retry runs nothing.
 CREATE TABLE receipts (
@@ -34,7 +36,7 @@ CREATE TABLE receipts (
     created_at  timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (owner, job_id)
 );
-CREATE INDEX receipts_in_order ON receipts (owner, ordinal);
+CREATE INDEX receipts_in_order ON receipts (owner, ordinal) WHERE ordinal > 0;
 CREATE INDEX receipts_by_age ON receipts (created_at);
 
 CREATE TABLE checkpoints (

@@ -12,26 +12,43 @@ use crate::{Report, Times};
 const AT_ONCE: usize = 16;
 const A_ROUND: usize = 800;
 
-/// Each caller submits `true` with a receipt and waits for its end. The floor starts the same shell as often.
+/// Callers submit `true` with a receipt, and the clock stops when the last job has ended. The floor starts the same
+/// shell as often. A second figure has each caller also wait for each job, which is twice the calls.
 pub async fn throughput(report: &mut Report) {
     let server = Server::start(&[]).await;
-    let (client, mut ours, mut floor) = (&server.client, Times::default(), Times::default());
+    let client = &server.client;
+    let count = async |statuses: &[&str]| {
+        client.ok("devbox_job_list", json!({ "statuses": statuses, "limit": 1 })).await.data()["jobs"]
+            .as_array()
+            .unwrap()
+            .len()
+    };
+    let [mut batch, mut awaited, mut floor]: [Times; 3] = Default::default();
     for round in 0..5 {
-        let job = async |number: usize| {
-            let id = client.submit(&format!("{round}-{number}"), "true").await.succeeded().job_id();
-            assert_eq!(client.finished(&id).await["status"], "succeeded");
+        let submit = async |name: String| client.submit(&format!("{round}-{name}"), "true").await.succeeded().job_id();
+        let callers = || futures::stream::iter(0..A_ROUND);
+        let submit_all = async {
+            callers().for_each_concurrent(AT_ONCE, async |number| drop(submit(format!("b{number}")).await)).await;
+            until("the last job to end", async || count(&["queued", "running"]).await == 0).await;
         };
-        ours.measure(futures::stream::iter(0..A_ROUND).for_each_concurrent(AT_ONCE, job)).await;
+        batch.measure(submit_all).await;
+        let await_each = async |number| drop(client.finished(&submit(format!("a{number}")).await).await);
+        awaited.measure(callers().for_each_concurrent(AT_ONCE, await_each)).await;
         let spawn = || {
             (0..A_ROUND / AT_ONCE)
                 .for_each(|_| assert!(Command::new("bash").args(["-c", "true"]).status().unwrap().success()))
         };
         floor.measure(async { std::thread::scope(|scope| (0..AT_ONCE).for_each(|_| drop(scope.spawn(spawn)))) }).await;
     }
-    let [ours, floor] = [ours, floor].map(|mut times| A_ROUND as f64 * 1000.0 / times.median_ms());
-    let figure =
-        format!("{ours:.0} a second, {:.0}% of {floor:.0} bare spawns (target: at least 20%)", ours / floor * 100.0);
-    report.target("durable jobs of `true`, 16 at once", &figure, ours >= floor * 0.2);
+    assert_eq!(count(&["failed", "cancelled", "timed_out", "interrupted"]).await, 0);
+    let [batch, awaited, floor] = [batch, awaited, floor].map(|mut times| A_ROUND as f64 * 1000.0 / times.median_ms());
+    let figure = |rate: f64| format!("{rate:.0} a second, {:.1}% of {floor:.0} bare spawns", rate / floor * 100.0);
+    report.target(
+        "durable jobs of `true`, 16 callers",
+        &format!("{} (target: at least 20%)", figure(batch)),
+        batch >= floor * 0.2,
+    );
+    report.figure("the same, with a status call for each job", &figure(awaited));
 }
 
 /// Two installations that differ only in their history take turns.

@@ -105,13 +105,13 @@ async fn dispatch(
     workspace.used.store(true, Ordering::Relaxed);
     let tool = Tool::named(&call.tool).ok_or_else(|| Failure::unsupported_tool(&call.tool))?;
     if let Some((spec, shape)) = command::foreground(tool.id, call)? {
-        return Ok(foreground::run(worker, &workspace, call, spec, shape, cancelled).await?.into());
+        return Ok(Box::pin(foreground::run(worker, &workspace, call, spec, shape, cancelled)).await?.into());
     }
     match tool.id {
         ToolId::Status => Ok(status::workspace_status(worker, &workspace)?.into()),
         ToolId::HostStatus => Ok(status::host_status(worker).into()),
         ToolId::Start | ToolId::Stop | ToolId::Restart | ToolId::Recreate => {
-            Ok(lifecycle::control(worker, &workspace, tool.id, call).await?.into())
+            Ok(Box::pin(lifecycle::control(worker, &workspace, tool.id, call)).await?.into())
         }
         _ if tool.is_read_only() => {
             let forwarded = cancelled.run_until_cancelled(forward(&workspace, call)).await;

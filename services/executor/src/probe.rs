@@ -142,7 +142,7 @@ impl Worker {
 
     async fn measure(&self, workspace: &Workspace, seconds: u32) -> Option<u64> {
         let began = Instant::now();
-        let text = self.probe(workspace, SIZE, seconds).await?.0;
+        let text = Box::pin(self.probe(workspace, SIZE, seconds)).await?.0;
         let size = text.split_whitespace().next()?.parse::<u64>().ok()?.min(1 << 50) << 10;
         let mut seen = workspace.seen.0.lock();
         (seen.size, seen.measure_after) = (Some(size), Some(Instant::now() + began.elapsed() * 10));

@@ -64,7 +64,7 @@ impl Worker {
         }
         let _turn = self.syncing.lock().await;
         if known().is_none() {
-            let _ = self.sync_now().await;
+            let _ = Box::pin(self.sync_now()).await;
         }
         known()
     }

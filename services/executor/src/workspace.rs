@@ -100,7 +100,7 @@ impl Workspace {
             return Err(not_held());
         }
         let runtime = self.runtime()?;
-        let attached = self.unless_hung(self.attach(runtime)).await;
+        let attached = Box::pin(self.unless_hung(self.attach(runtime))).await;
         let link = attached
             .unwrap_or_else(|| Err(self.unavailable("its runner did not answer and was stopped; try again")))?;
         Ok(current.insert(Arc::new(link)).clone())

@@ -76,7 +76,8 @@ impl Service {
             // With a key the command is a job from the start.
             Route::Workspace if is_keyed => until_cancelled(cancelled, self.to_jobs(tool, &message, is_keyed)).await,
             Route::Workspace if tool.id == ToolId::Status => {
-                local_tools::status(self, caller, self.to_executor(tool, workspace(), message, cancelled)).await
+                Box::pin(local_tools::status(self, caller, self.to_executor(tool, workspace(), message, cancelled)))
+                    .await
             }
             Route::Workspace => self.to_executor(tool, workspace(), message, cancelled).await,
             Route::Host => self.to_executor(tool, Target::HostSite(text("site", "")), message, cancelled).await,

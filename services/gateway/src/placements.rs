@@ -35,7 +35,8 @@ impl Service {
         if let Some(known) = self.placements.0.lock().get(request) {
             return Ok(known.clone());
         }
-        let placed = self.ask_jobs(subjects::place, request).await.map_err(|error| jobs_failure(error, true))?;
+        let placed =
+            Box::pin(self.ask_jobs(subjects::place, request)).await.map_err(|error| jobs_failure(error, true))?;
         let Placement { workspace, site, executor } = placed;
         let found = Arc::new(Whereabouts {
             site: site.parse()?,

@@ -10,7 +10,7 @@ use toolyard_proto::{ExecutorId, JobId, MAX_LOG_PIECE_BYTES, SiteId};
 
 use crate::Service;
 use crate::error::Result;
-use crate::store::{NewJob, WorkspaceRow};
+use crate::store::{Holder, NewJob, WorkspaceRow};
 
 pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Result<SyncReply> {
     let (site, store) = (site_of(&request)?, &service.store);
@@ -44,7 +44,7 @@ pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Resul
 }
 
 pub async fn create_job(service: Arc<Service>, request: Request<CreateJobRequest>) -> Result<Empty> {
-    let workspace = held(&service, &request, request.body.hold.as_ref()).await?;
+    let workspace = held(&service, &holder(&request, request.body.hold.as_ref())?).await?;
     let spec = request.body.spec.unwrap_or_default();
     service
         .enqueue(&NewJob { interactive: true, ..NewJob::new(&workspace, &request.body.job_id.parse()?, &spec) })
@@ -53,20 +53,26 @@ pub async fn create_job(service: Arc<Service>, request: Request<CreateJobRequest
 }
 
 pub async fn claim(service: Arc<Service>, request: Request<ClaimRequest>) -> Result<ClaimReply> {
-    let workspace = held(&service, &request, request.body.hold.as_ref()).await?;
+    let holder = holder(&request, request.body.hold.as_ref())?;
     let ClaimRequest { job_id, store_id, seat, promoted, .. } = request.body;
     let id: JobId = job_id.parse()?;
     if let Some(job) = promoted {
-        let spec = job.spec.clone().unwrap_or_default();
+        let (workspace, spec) = (held(&service, &holder).await?, job.spec.clone().unwrap_or_default());
         service.store.register_promoted(NewJob::new(&workspace, &id, &spec), &job).await?;
     }
-    let reply = service.store.claim(&workspace, &id, &store_id, seat.as_ref()).await?;
-    service.announce_change(workspace.owner, &id).await;
+    let Some((owner, reply)) = service.store.claim(&holder, &id, &store_id, seat.as_ref()).await? else {
+        // The executor stops a job that it is told has ended, so that must be certain.
+        let workspace = held(&service, &holder).await?;
+        let job = service.store.job(workspace.owner, &id).await?;
+        let has_ended = job.is_none_or(|job| job.status.is_final() || job.workspace_id != Some(workspace.id));
+        return Ok(ClaimReply { progress: has_ended.then(ended), spec: None });
+    };
+    service.announce_start(owner, &id).await;
     Ok(reply)
 }
 
 pub async fn report(service: Arc<Service>, request: Request<ReportRequest>) -> Result<JobProgress> {
-    let workspace = held(&service, &request, request.body.hold.as_ref()).await?;
+    let holder = holder(&request, request.body.hold.as_ref())?;
     let (report, id) = (&request.body, request.body.job_id.parse()?);
     let is_sane = |piece: &LogPiece| {
         piece.data.len() <= MAX_LOG_PIECE_BYTES
@@ -77,9 +83,11 @@ pub async fn report(service: Arc<Service>, request: Request<ReportRequest>) -> R
     if ![&report.stdout, &report.stderr].into_iter().flatten().all(is_sane) {
         return Err(Failure::invalid("The piece of log is too large or out of place.").into());
     }
-    let progress = service.store.report(&workspace, &id, report).await?;
+    let Some((owner, progress)) = service.store.report(&holder, &id, report).await? else {
+        return held(&service, &holder).await.map(|_| ended());
+    };
     if report.outcome.is_some() {
-        service.announce_change(workspace.owner, &id).await;
+        service.announce_change(owner, &id).await;
     }
     Ok(progress)
 }
@@ -104,10 +112,21 @@ fn site_of<Body>(request: &Request<Body>) -> Result<SiteId> {
     Ok(request.site.clone().ok_or_else(|| Failure::invalid("Only a site may ask this."))?)
 }
 
-/// The workspace, if it is the site's and the epoch is its present one.
-async fn held<Body>(service: &Service, request: &Request<Body>, hold: Option<&Hold>) -> Result<WorkspaceRow> {
+fn holder<Body>(request: &Request<Body>, hold: Option<&Hold>) -> Result<Holder> {
     let hold = hold.cloned().unwrap_or_default();
-    let workspace = service.store.workspace_at(&site_of(request)?, hold.workspace_id.parse()?).await?;
-    let workspace = workspace.filter(|workspace| workspace.epoch.cast_unsigned() == hold.epoch);
+    Ok(Holder { site: site_of(request)?, workspace: hold.workspace_id.parse()?, epoch: hold.epoch.cast_signed() })
+}
+
+/// The workspace, if it is the site's and the epoch is its present one.
+async fn held(service: &Service, holder: &Holder) -> Result<WorkspaceRow> {
+    let workspace = service
+        .store
+        .workspace_at(&holder.site, holder.workspace)
+        .await?
+        .filter(|workspace| workspace.epoch == holder.epoch);
     Ok(workspace.ok_or_else(|| Failure::new(Code::NotHeld, "The workspace has moved to another executor."))?)
+}
+
+fn ended() -> JobProgress {
+    JobProgress { phase: JobPhase::Ended.into(), ..JobProgress::default() }
 }

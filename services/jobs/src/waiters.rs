@@ -23,16 +23,18 @@ pub struct Waiters {
 
 impl Waiters {
     /// Call this before reading the job, so that no change falls between the read and the wait.
-    pub fn watch(&self, owner: OwnerId, id: &JobId) -> Waiter<'_> {
-        let job = change_of(owner, id);
+    pub fn watch(&self, owner: OwnerId, id: &JobId, also_its_start: bool) -> Waiter<'_> {
+        let job = change_of(owner, id, also_its_start);
         let changes = self.by_job.lock().entry(job.clone()).or_default().subscribe();
         Waiter { waiters: self, job, changes: Some(changes) }
     }
 
     pub fn wake(&self, job: &JobChanged) {
-        if let Some(changes) = self.by_job.lock().get(job) {
-            changes.send_replace(());
-        }
+        let (by_job, for_any_change) = (self.by_job.lock(), JobChanged { only_started: true, ..job.clone() });
+        [job, &for_any_change]
+            .into_iter()
+            .filter_map(|key| by_job.get(key))
+            .for_each(|changes| changes.send_replace(()));
     }
 
     pub fn end_all(&self) {
@@ -67,10 +69,14 @@ impl Drop for Waiter<'_> {
 
 impl Service {
     pub async fn announce_change(&self, owner: OwnerId, id: &JobId) {
-        self.bus.publish(subjects::job_changed(), &change_of(owner, id)).await;
+        self.bus.publish(subjects::job_changed(), &change_of(owner, id, false)).await;
+    }
+
+    pub async fn announce_start(&self, owner: OwnerId, id: &JobId) {
+        self.bus.publish(subjects::job_changed(), &change_of(owner, id, true)).await;
     }
 }
 
-fn change_of(owner: OwnerId, id: &JobId) -> JobChanged {
-    JobChanged { owner: owner.to_string(), job_id: id.to_string() }
+fn change_of(owner: OwnerId, id: &JobId, only_started: bool) -> JobChanged {
+    JobChanged { owner: owner.to_string(), job_id: id.to_string(), only_started }
 }

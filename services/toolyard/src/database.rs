@@ -11,8 +11,13 @@ use toolyard_common::settings::Secret;
 /// A schema of our own keeps our tables and migrations apart from whatever else the database holds.
 const SCHEMA: &str = "toolyard";
 
-/// A replica that hangs in a transaction must not keep its locks. No statement here is worth compiling.
-const SESSION: &str = "SET search_path = toolyard; SET idle_in_transaction_session_timeout = '10s'; SET jit = off";
+/// Planning a statement here costs more than running it, so plans are kept. One that was made while a table was
+/// small must still use an index once it has grown.
+const SESSION: &str =
+    "SET search_path = toolyard; SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET jit = off";
+
+/// A connection that has been idle for longer is checked before use, in case Postgres has restarted.
+const TRUSTED_FOR: Duration = Duration::from_millis(100);
 
 /// Postgres may be starting beside us.
 const WAIT_FOR_POSTGRES: Duration = Duration::from_secs(30);
@@ -33,8 +38,11 @@ pub async fn open(options: PgConnectOptions) -> Result<PgPool> {
     migrator.set_ignore_missing(true).create_schema(SCHEMA);
     migrator.run(&mut connection).await.context("cannot migrate the database")?;
     connection.close().await?;
-    let pool = PgPoolOptions::new().max_connections(12).acquire_timeout(Duration::from_secs(2));
+    let pool = PgPoolOptions::new().max_connections(8).acquire_timeout(Duration::from_secs(2));
     let pool = pool.after_connect(|connection, _| Box::pin(async move { connection.execute(SESSION).await.map(drop) }));
+    let pool = pool.test_before_acquire(false).before_acquire(|connection, use_so_far| {
+        Box::pin(async move { Ok(use_so_far.idle_for < TRUSTED_FOR || connection.ping().await.is_ok()) })
+    });
     Ok(pool.connect_lazy_with(options))
 }
 

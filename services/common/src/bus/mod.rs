@@ -161,7 +161,8 @@ impl Bus {
         let body = match content {
             Content::Body(body) => body,
             Content::Stream(reference) => {
-                let mut chunks = std::pin::pin!(self.streams.open(realm, reference)?);
+                // Boxed, like other rare branches, so that every call's future does not carry its size.
+                let mut chunks = Box::pin(self.streams.open(realm, reference)?);
                 let mut body = Vec::new();
                 while let Some(chunk) = chunks.try_next().await? {
                     if body.len() + chunk.len() > MAX_MESSAGE_BYTES {

@@ -54,7 +54,7 @@ impl Bus {
                     let body = async { bus.unpack(realm, decode_frame(message.payload.clone())?).await };
                     let body =
                         body.await.map_err(|error| fault("UNAVAILABLE", &format!("Nothing was done: {error}.")))?;
-                    handler(Request { site: subjects::site_of(realm), body }).await
+                    Box::pin(handler(Request { site: subjects::site_of(realm), body })).await
                 };
                 bus.reply(realm, inbox, answer).await;
             });

@@ -99,7 +99,7 @@ impl ServerHandler for Handler {
         };
         let reply = tokio::select! {
             biased;
-            reply = self.service.call(call) => reply,
+            reply = Box::pin(self.service.call(call)) => reply,
             never = report_progress(&context, visit, definition.name) => match never {},
         };
         if cancellable.token.is_cancelled() {

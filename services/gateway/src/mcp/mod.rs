@@ -89,7 +89,7 @@ impl Endpoint {
             let json = body::read(&parts.headers, body, self.service.settings.body_limit).await?;
             let visit = Visit { caller, toolset, client: client_of(&parts.headers), may_stream };
             if json.trim_ascii_start().starts_with(b"[") {
-                self.batch(&parts, Visit { may_stream: false, ..visit }, &json).await
+                Box::pin(self.batch(&parts, Visit { may_stream: false, ..visit }, &json)).await
             } else {
                 self.message(parts, visit, json).await
             }

@@ -134,7 +134,7 @@ impl Store {
             query.push(" AND j.task_id = ").push_bind(task_id);
         }
         if let Some(workspace) = filter.workspace {
-            query.push(" AND j.workspace = ").push_bind(workspace);
+            query.push(" AND j.seq > 0 AND j.workspace = ").push_bind(workspace);
         }
         if !filter.statuses.is_empty() {
             let names: Vec<_> = filter.statuses.iter().map(|status| status.name()).collect();
@@ -143,7 +143,7 @@ impl Store {
             if !filter.statuses.iter().any(|status| status.is_final()) {
                 query.push(" AND j.completed_at IS NULL");
             } else if !filter.statuses.contains(&Status::Succeeded) {
-                query.push(" AND j.status <> 'succeeded'");
+                query.push(" AND NOT j.succeeded");
             }
         }
         match &filter.after {
@@ -154,7 +154,11 @@ impl Store {
             Some(id) => _ = query.push(" AND j.id > ").push_bind(id),
             None => {}
         }
-        query.push(if filter.newest_first { " ORDER BY j.seq DESC LIMIT " } else { " ORDER BY j.id LIMIT " });
+        query.push(if filter.newest_first {
+            " AND j.seq > 0 ORDER BY j.seq DESC LIMIT "
+        } else {
+            " ORDER BY j.id LIMIT "
+        });
         query.push_bind(filter.limit.cast_signed()).build_query_as().fetch_all(&self.pool).await
     }
 

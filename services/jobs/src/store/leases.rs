@@ -6,7 +6,7 @@ use prost::Message;
 use toolyard_proto::v1::*;
 use toolyard_proto::{ExecutorId, JobId, OwnerId, SiteId, WorkspaceId};
 
-use super::{LogExtent, Status, Store, WorkspaceRow, decode, sql_millis};
+use super::{LogExtent, Status, Store, decode, sql_millis};
 
 /// How many jobs one sync lists. Each owner's oldest come first, so a long queue hides nobody else's.
 const MAX_LISTED_JOBS: i64 = 20_000;
@@ -14,9 +14,18 @@ const MAX_LISTED_JOBS: i64 = 20_000;
 /// How many jobs one sweep ends.
 const SWEEP_BATCH: i64 = 500;
 
+/// Who says that they hold a workspace. Each statement checks that for itself.
+pub struct Holder {
+    pub site: SiteId,
+    pub workspace: WorkspaceId,
+    pub epoch: i64,
+}
+
 #[derive(sqlx::FromRow)]
 struct Leased {
     seq: i64,
+    owner: OwnerId,
+    workspace: Option<WorkspaceId>,
     status: Status,
     #[sqlx(flatten)]
     log: LogExtent,
@@ -33,10 +42,6 @@ fn progress(status: Status, log: &LogExtent) -> JobProgress {
     JobProgress { phase: status.phase().into(), stdout_offset: log.stream(0).total, stderr_offset: log.stream(1).total }
 }
 
-fn ended() -> JobProgress {
-    JobProgress { phase: JobPhase::Ended.into(), ..JobProgress::default() }
-}
-
 fn notice((workspace, id, status, class, interactive): (WorkspaceId, JobId, Status, String, bool)) -> JobNotice {
     JobNotice {
         key: Some(JobKey { workspace_id: workspace.to_string(), job_id: id.to_string() }),
@@ -48,95 +53,109 @@ fn notice((workspace, id, status, class, interactive): (WorkspaceId, JobId, Stat
 }
 
 impl Store {
+    /// `None` if the job has ended or is not the holder's.
     pub async fn claim(
         &self,
-        workspace: &WorkspaceRow,
+        holder: &Holder,
         id: &JobId,
         store_id: &str,
         seat: Option<&Seat>,
-    ) -> sqlx::Result<ClaimReply> {
+    ) -> sqlx::Result<Option<(OwnerId, ClaimReply)>> {
         let sql = "UPDATE jobs SET
                        status = CASE status WHEN 'queued' THEN 'running' ELSE status END,
                        store_id = CASE status WHEN 'queued' THEN $5 ELSE store_id END,
                        started_at = coalesce(started_at, now()), seat = coalesce(seat, $6), epoch = $4,
                        heartbeat_at = now(), lease_until_ms = (SELECT now_ms FROM lease_clock) + $7
-                   WHERE owner = $1 AND id = $2 AND workspace = $3 AND epoch <= $4 AND sort = 'command'
-                       AND completed_at IS NULL
-                   RETURNING seq, status, log_bytes, gap_start, gap_end,
+                   WHERE id = $2 AND owner = (SELECT owner FROM workspaces WHERE site = $1 AND id = $3 AND epoch = $4)
+                       AND workspace = $3 AND epoch <= $4 AND sort = 'command' AND status IN ('queued', 'running', 'cancel_requested')
+                   RETURNING seq, owner, workspace, status, log_bytes, gap_start, gap_end,
                        CASE WHEN store_id = $5 AND child_pid IS NULL THEN spec END AS startable_spec";
-        let claim = sqlx::query_as(sql).bind(workspace.owner).bind(id).bind(workspace.id).bind(workspace.epoch);
+        let claim = sqlx::query_as(sql).bind(&holder.site).bind(id).bind(holder.workspace).bind(holder.epoch);
         let claim = claim.bind(super::comparable(store_id)).bind(seat.map(Seat::encode_to_vec)).bind(self.lease_ms);
-        Ok(match claim.fetch_optional(&self.pool).await? {
-            Some(Claimed { job, startable_spec }) => ClaimReply {
-                progress: Some(progress(job.status, &job.log)),
-                spec: startable_spec.as_deref().map(decode),
-            },
-            // Told apart from a lost race for the workspace, because the executor stops a job that has ended.
-            None if self.job(workspace.owner, id).await?.is_some_and(|job| !job.status.is_final()) => {
-                ClaimReply::default()
-            }
-            None => ClaimReply { progress: Some(ended()), spec: None },
-        })
+        Ok(claim.fetch_optional(&self.pool).await?.map(|Claimed { job, startable_spec }| {
+            (
+                job.owner,
+                ClaimReply {
+                    progress: Some(progress(job.status, &job.log)),
+                    spec: startable_spec.as_deref().map(decode),
+                },
+            )
+        }))
     }
 
     /// Commits the pieces of log and, if they complete it, the outcome. A late outcome is only noted.
+    /// `None` if the job is gone or is not the holder's.
     ///
     /// One statement does it, on condition that the log is as it was read. A transaction would let a replica that
     /// hangs keep the job's row locked, and with it the lease from being renewed.
     pub async fn report(
         &self,
-        workspace: &WorkspaceRow,
+        holder: &Holder,
         id: &JobId,
         report: &ReportRequest,
-    ) -> sqlx::Result<JobProgress> {
-        let encoded = report.outcome.as_ref().map(Outcome::encode_to_vec);
+    ) -> sqlx::Result<Option<(OwnerId, JobProgress)>> {
+        // Most jobs are short and report once, so an empty log is tried before the job is read.
+        let is_first = [&report.stdout, &report.stderr].into_iter().flatten().all(|piece| piece.offset == 0);
+        let mut extent = is_first.then(LogExtent::empty);
         loop {
-            let sql = "SELECT seq, status, log_bytes, gap_start, gap_end FROM jobs WHERE owner = $1 AND id = $2 AND workspace = $3";
-            let job = sqlx::query_as(sql).bind(workspace.owner).bind(id).bind(workspace.id);
-            let Some(Leased { seq, status, mut log }) = job.fetch_optional(&self.pool).await? else {
-                return Ok(ended());
-            };
-            if status.is_final() {
-                let sql = "UPDATE jobs SET late_outcome = $2 WHERE seq = $1 AND late_outcome IS NULL AND outcome <> $2";
-                sqlx::query(sql).bind(seq).bind(encoded).execute(&self.pool).await?;
-                return Ok(ended());
-            }
-            let before = log.log_bytes.clone();
-            let pieces = [log.extend(0, report.stdout.as_ref()), log.extend(1, report.stderr.as_ref())];
-            let outcome = report.outcome.as_ref().filter(|_| pieces.iter().all(Option::is_some));
-            let [stdout, stderr] = pieces.map(Option::unwrap_or_default);
-            let sql = "WITH job AS (
-                           UPDATE jobs SET log_bytes = $3, gap_start = $4, gap_end = $5,
-                               child_pid = coalesce(nullif($6, 0), child_pid), status = coalesce($7, status), outcome = $8,
-                               heartbeat_at = now(), completed_at = CASE WHEN $7 IS NOT NULL THEN now() END,
-                               lease_until_ms = CASE WHEN $7 IS NULL THEN (SELECT now_ms FROM lease_clock) + $9 END
-                           WHERE seq = $1 AND log_bytes = $2 AND completed_at IS NULL RETURNING seq, owner, status
-                       ), added AS (
-                           INSERT INTO job_logs (job, owner, stream, start, data)
-                           SELECT seq, owner, stream, $3[stream + 1] - length(data), data
-                           FROM job, (VALUES (0, $10), (1, $11)) AS piece (stream, data) WHERE length(data) > 0
-                       ), dropped AS (
-                           DELETE FROM job_logs USING job, (VALUES (0), (1)) AS gap (of)
-                           WHERE job_logs.job = $1 AND stream = gap.of AND start >= $4[gap.of + 1] AND start < $5[gap.of + 1]
-                               AND start + length(data) <= $5[gap.of + 1]
-                       )
-                       SELECT status FROM job";
-            let update = sqlx::query_scalar(sql)
-                .bind(seq)
-                .bind(before)
-                .bind(&log.log_bytes)
-                .bind(&log.gap_start)
-                .bind(&log.gap_end);
-            let update = update
-                .bind(i64::from(report.pid))
-                .bind(outcome.map(Outcome::status))
-                .bind(outcome.and(encoded.as_ref()));
-            if let Some(status) =
-                update.bind(self.lease_ms).bind(stdout).bind(stderr).fetch_optional(&self.pool).await?
+            if let Some(log) = extent
+                && let Some(committed) = self.commit_report(holder, id, report, log).await?
             {
-                return Ok(progress(status, &log));
+                return Ok(Some(committed));
             }
+            let sql = "SELECT seq, owner, workspace, status, log_bytes, gap_start, gap_end FROM jobs
+                       WHERE id = $2 AND owner = (SELECT owner FROM workspaces WHERE site = $1 AND id = $3 AND epoch = $4)";
+            let job = sqlx::query_as(sql).bind(&holder.site).bind(id).bind(holder.workspace).bind(holder.epoch);
+            let job =
+                job.fetch_optional(&self.pool).await?.filter(|job: &Leased| job.workspace == Some(holder.workspace));
+            let Some(job) = job else { return Ok(None) };
+            if job.status.is_final() {
+                let sql = "UPDATE jobs SET late_outcome = $2 WHERE seq = $1 AND late_outcome IS NULL AND outcome <> $2";
+                let late = report.outcome.as_ref().map(Outcome::encode_to_vec);
+                sqlx::query(sql).bind(job.seq).bind(late).execute(&self.pool).await?;
+                return Ok(Some((job.owner, progress(job.status, &job.log))));
+            }
+            extent = Some(job.log);
         }
+    }
+
+    /// `None` unless the job is the holder's, has not ended, and has a log of the extent `log`.
+    async fn commit_report(
+        &self,
+        holder: &Holder,
+        id: &JobId,
+        report: &ReportRequest,
+        mut log: LogExtent,
+    ) -> sqlx::Result<Option<(OwnerId, JobProgress)>> {
+        let before = log.log_bytes.clone();
+        let pieces = [log.extend(0, report.stdout.as_ref()), log.extend(1, report.stderr.as_ref())];
+        let outcome = report.outcome.as_ref().filter(|_| pieces.iter().all(Option::is_some));
+        let [stdout, stderr] = pieces.map(Option::unwrap_or_default);
+        let sql = "WITH job AS (
+                       UPDATE jobs SET log_bytes = $6, gap_start = $7, gap_end = $8,
+                           child_pid = coalesce(nullif($9, 0), child_pid), status = coalesce($10, status), outcome = $11,
+                           heartbeat_at = now(), completed_at = CASE WHEN $10 IS NOT NULL THEN now() END,
+                           lease_until_ms = CASE WHEN $10 IS NULL THEN (SELECT now_ms FROM lease_clock) + $12 END
+                       WHERE id = $2 AND owner = (SELECT owner FROM workspaces WHERE site = $1 AND id = $3 AND epoch = $4)
+                           AND workspace = $3 AND log_bytes = $5
+                           AND status IN ('queued', 'running', 'waiting', 'cancel_requested')
+                       RETURNING seq, owner, status
+                   ), added AS (
+                       INSERT INTO job_logs (job, owner, stream, start, data)
+                       SELECT seq, owner, stream, $6[stream + 1] - length(data), data
+                       FROM job, (VALUES (0, $13), (1, $14)) AS piece (stream, data) WHERE length(data) > 0
+                   ), dropped AS (
+                       DELETE FROM job_logs WHERE $8 <> '{0,0}' AND job = (SELECT seq FROM job)
+                           AND start >= $7[stream + 1] AND start + length(data) <= $8[stream + 1]
+                   )
+                   SELECT owner, status FROM job";
+        let update =
+            sqlx::query_as(sql).bind(&holder.site).bind(id).bind(holder.workspace).bind(holder.epoch).bind(before);
+        let update = update.bind(&log.log_bytes).bind(&log.gap_start).bind(&log.gap_end).bind(i64::from(report.pid));
+        let update =
+            update.bind(outcome.map(Outcome::status)).bind(outcome.map(Outcome::encode_to_vec)).bind(self.lease_ms);
+        let committed = update.bind(stdout).bind(stderr).fetch_optional(&self.pool).await?;
+        Ok(committed.map(|(owner, status)| (owner, progress(status, &log))))
     }
 
     /// Renews the leases of the jobs that an executor follows, and returns those that have ended meanwhile.

@@ -22,6 +22,10 @@ pub struct StreamExtent {
 }
 
 impl LogExtent {
+    pub(super) fn empty() -> Self {
+        Self { log_bytes: vec![0; 2], gap_start: vec![0; 2], gap_end: vec![0; 2] }
+    }
+
     /// 0 is stdout, 1 is stderr.
     pub fn stream(&self, stream: u8) -> StreamExtent {
         let at = |values: &[i64]| values[usize::from(stream)].cast_unsigned();

@@ -16,6 +16,7 @@ use sqlx::PgPool;
 
 pub use self::checkpoints::Checkpoint;
 pub use self::jobs::{JobFilter, JobRow, Status};
+pub use self::leases::Holder;
 pub use self::logs::LogExtent;
 pub use self::sites::ExecutorRow;
 pub use self::submit::{Enqueued, NewJob, Receipt};

@@ -64,8 +64,8 @@ impl Store {
     pub async fn enqueue(&self, job: &NewJob<'_>, limits: &Settings) -> sqlx::Result<Enqueued> {
         let sql = "WITH load AS (
                        SELECT count(*) AS jobs, count(*) FILTER (WHERE task_id = $11) AS task_jobs,
-                           (SELECT coalesce(max(ordinal), 0) FROM receipts WHERE owner = $1) AS last_receipt,
-                           (SELECT coalesce(min(ordinal), 1) FROM receipts WHERE owner = $1) AS first_receipt
+                           (SELECT coalesce(max(ordinal), 0) FROM receipts WHERE owner = $1 AND ordinal > 0) AS last_receipt,
+                           (SELECT coalesce(min(ordinal), 1) FROM receipts WHERE owner = $1 AND ordinal > 0) AS first_receipt
                        FROM jobs WHERE owner = $1 AND completed_at IS NULL
                    ), room AS (
                        SELECT last_receipt, jobs < $14 AS for_owner, task_jobs < $15 AS for_task,

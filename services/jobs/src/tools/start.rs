@@ -13,7 +13,7 @@ use toolyard_proto::v1::{CommandSpec, JobKey, JobNotice, ResourceClass, ToolCall
 use super::record::{record, summary};
 use super::{NO_LIMIT, promptly, result, status};
 use crate::Service;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::{Enqueued, NewJob, Receipt};
 
 const MAX_LABEL_BYTES: usize = 200;
@@ -118,9 +118,16 @@ impl Submission {
 
     /// Whether this is a replay. One is answered whatever the state of workers and limits.
     async fn commit(&self, service: &Service, call: &ToolCall, interactive: bool) -> Result<bool> {
-        if self.is_replay(service, call).await? {
-            return Ok(true);
+        match self.store(service, call, interactive).await {
+            Ok(true) => Ok(false),
+            Ok(false) => self.is_replay(service, call).await,
+            Err(Error::Refused(_)) if self.is_replay(service, call).await? => Ok(true),
+            Err(error) => Err(error),
         }
+    }
+
+    /// False if the id is taken.
+    async fn store(&self, service: &Service, call: &ToolCall, interactive: bool) -> Result<bool> {
         let workspace = service.place_workspace(call.owner()?, &self.workspace).await?;
         if workspace.draining {
             return Err(command::site_draining(&workspace.site).into());
@@ -132,7 +139,7 @@ impl Submission {
         }
         let job =
             NewJob { interactive, receipt: self.receipt.as_ref(), ..NewJob::new(&workspace, &self.id, &self.spec) };
-        Ok(!service.enqueue(&job).await? && self.is_replay(service, call).await?)
+        service.enqueue(&job).await
     }
 
     async fn is_replay(&self, service: &Service, call: &ToolCall) -> Result<bool> {

@@ -63,7 +63,7 @@ pub async fn wait_for(
     any_change: bool,
 ) -> Result<(JobRow, bool)> {
     let deadline = Instant::now() + wait;
-    let mut waiter = service.waiters.watch(owner, id);
+    let mut waiter = service.waiters.watch(owner, id, any_change);
     let mut job = find(service, owner, id).await?;
     let first = job.status;
     while !job.status.is_final() && (job.status == first || !any_change) {

@@ -16,18 +16,27 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
+use toolyard_catalog::args::ReadFile;
 use toolyard_catalog::text::units;
 use toolyard_catalog::{Code, Failure, Reply, ToolId, arguments_of, output_report};
 use toolyard_proto::v1::{Keep, OutputShape, RunnerConfig, ShapedOutput, ToolCall};
 
 pub use self::place::Place;
 use crate::gate::Attachment;
+use crate::sys;
+
+const QUICK_READ_BYTES: u64 = 64 << 10;
 
 pub async fn call(tool: ToolId, call: ToolCall, attachment: Arc<Attachment>) -> Result<Reply, Failure> {
     if tool == ToolId::WaitForFile {
         return wait::wait_for_file(&call, &attachment).await;
     }
     let received = Instant::now();
+    // Handing a small read to another thread would take longer than the read.
+    let is_quick = tool == ToolId::ReadFile
+        && arguments_of::<ReadFile>(&call).and_then(|args| Place::new(&attachment.config, &args.path)).is_ok_and(
+            |place| sys::size_if_at_hand(&place.path).is_some_and(|size| (1..=QUICK_READ_BYTES).contains(&size)),
+        );
     let work = move || {
         let context = Context { config: &attachment.config, received, patience: call.patience() };
         match tool {
@@ -45,6 +54,9 @@ pub async fn call(tool: ToolId, call: ToolCall, attachment: Arc<Attachment>) -> 
             _ => Err(Failure::unsupported_tool(&call.tool)),
         }
     };
+    if is_quick {
+        return work();
+    }
     let panicked =
         |_| Err(Failure::new(Code::Internal, "The file tool failed unexpectedly. Check the file before you retry."));
     tokio::task::spawn_blocking(work).await.unwrap_or_else(panicked)

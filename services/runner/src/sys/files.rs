@@ -6,13 +6,24 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt as _, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, RenameFlags, ResolveFlag, openat2, renameat2};
 use nix::unistd::AccessFlags;
 use xattr::FileExt as _;
 
 /// Does not wait if the path is a pipe.
 pub fn open_for_reading(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+}
+
+/// The size of a file on a local disk, if the kernel can find it without waiting for anything.
+pub fn size_if_at_hand(path: &Path) -> Option<u64> {
+    const RESOLVE_CACHED: u64 = 0x20;
+    let how =
+        OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::from_bits_retain(RESOLVE_CACHED));
+    let file = File::from(openat2(AT_FDCWD, path, how).ok()?);
+    let metadata = file.metadata().ok()?;
+    // Network and FUSE file systems have no block device, and their device numbers begin with 0.
+    (metadata.is_file() && nix::sys::stat::major(metadata.dev()) != 0).then_some(metadata.len())
 }
 
 pub fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {

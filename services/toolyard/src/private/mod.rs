@@ -26,6 +26,13 @@ const START_LIMIT: Duration = Duration::from_secs(300);
 const STOP_LIMIT: Duration = Duration::from_secs(20);
 const MAX_LOG_BYTES: u64 = 4 << 20;
 
+/// With none of our environment, which holds secrets.
+fn bare(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear();
+    command
+}
+
 /// A program's folder, and how the program is run.
 struct Home {
     name: &'static str,
@@ -68,13 +75,7 @@ impl Home {
             let _ = std::fs::rename(self.log(), self.path.with_extension("log.old"));
         }
         let log = File::options().create(true).append(true).open(self.log())?;
-        command
-            .env_clear()
-            .env("LC_ALL", "C")
-            .current_dir("/")
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log);
+        command.env("LC_ALL", "C").current_dir("/").stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         sys::tie_to_this_process(&mut command, &self.folder, self.account, self.stop_signal);
         command.spawn().with_context(|| format!("cannot run {}", Path::new(command.as_std().get_program()).display()))
     }

@@ -7,11 +7,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde_json::json;
-use tokio::process::Command;
 use toolyard_common::data_dir;
 use toolyard_common::settings::Settings;
 
-use super::{Home, Programs, Supervised};
+use super::{Home, Programs, Supervised, bare};
 use crate::sys::{self, Signal};
 
 const NAME: &str = "nats";
@@ -35,7 +34,9 @@ pub async fn start(settings: &Settings, programs: &Programs) -> Result<(String, 
         (programs.nats_server()?, settings.nats_listen.map_or(Ipv4Addr::LOCALHOST.into(), |address| address.ip()));
     let run = move |home: &Home, port: i32| {
         ports_files(&home.path).for_each(|stale| _ = fs::remove_file(stale));
-        let mut command = Command::new(&program);
+        let mut command = bare(&program);
+        // One thread is ample, and spares each message a hand-over between two.
+        command.env("GOMAXPROCS", "1");
         command.arg("--config").arg(&config_file).arg("--ports_file_dir").arg(&home.path);
         command.args([format!("--addr={host}"), format!("--port={port}")]);
         home.spawn(command)

@@ -5,10 +5,9 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{Connection, PgConnection};
-use tokio::process::Command;
 use toolyard_common::settings::Settings;
 
-use super::{Home, Programs, Supervised};
+use super::{Home, Programs, Supervised, bare};
 use crate::sys::{self, Signal};
 
 const USER: &str = "toolyard";
@@ -41,7 +40,7 @@ pub async fn start(settings: &Settings, programs: &Programs) -> Result<(PgConnec
 
     let postgres = programs.postgres("postgres")?;
     let run = move |home: &Home| {
-        let mut command = Command::new(&postgres);
+        let mut command = bare(&postgres);
         command.arg("-D").arg(home.inside().join("data")).arg("-k").arg(home.inside()).arg(format!("--port={PORT}"));
         command.args(TUNING.iter().flat_map(|setting| ["-c", setting]));
         home.spawn(command)
@@ -57,7 +56,7 @@ pub async fn start(settings: &Settings, programs: &Programs) -> Result<(PgConnec
 /// Under another name until it is complete, so that a start that is killed leaves nothing half made.
 async fn initialise(home: &Home, programs: &Programs) -> Result<()> {
     let _ = fs::remove_dir_all(home.path.join("unfinished"));
-    let mut command = Command::new(programs.postgres("initdb")?);
+    let mut command = bare(&programs.postgres("initdb")?);
     command.arg("-D").arg(home.inside().join("unfinished"));
     command.args(["--username", USER, "--auth-local=trust", "--auth-host=reject", "--encoding=UTF8", "--locale=C"]);
     ensure!(home.spawn(command)?.wait().await?.success(), "initdb failed. {}", home.last_words());
