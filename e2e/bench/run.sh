@@ -10,5 +10,5 @@ install_prerequisites python3:python3 venv:python3-venv npm:npm
 export TOOLYARD_E2E_ROOT=$root
 export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
 e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
-cargo build --locked --release --workspace --bins
-exec "${CARGO_TARGET_DIR:-target}/release/bench" "$@"
+cargo build --locked --release --workspace --bins --examples
+exec "${CARGO_TARGET_DIR:-target}/release/examples/bench" "$@"

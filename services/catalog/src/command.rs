@@ -120,7 +120,7 @@ fn bare_program(given: Program) -> Result<CommandSpec, Failure> {
 }
 
 fn complete(mut spec: CommandSpec, launch: Launch, user: AsUser, class: ClassChoice) -> Result<CommandSpec, Failure> {
-    spec.working_dir = launch.working_dir.filter(|dir| !dir.trim().is_empty()).unwrap_or_default();
+    spec.working_dir = launch.working_dir.filter(|dir| !matches!(dir.trim(), "" | "." | "./")).unwrap_or_default();
     spec.timeout_seconds = launch.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
     spec.user = user.user.unwrap_or_default().trim().to_owned();
     let named = [("command", &spec.shell_line), ("program", &spec.program), ("working_dir", &spec.working_dir)];

@@ -15,7 +15,7 @@ use toolyard_catalog::{Code, Failure};
 use toolyard_common::bus::BusError;
 use toolyard_common::lifecycle::Backoff;
 use toolyard_proto::v1::*;
-use toolyard_proto::{JobId, millis};
+use toolyard_proto::{JobId, millis, unix_ms};
 
 use crate::Worker;
 use crate::admission::{Lane, Permit};
@@ -176,11 +176,12 @@ impl Follower {
     }
 
     async fn attempt(&mut self, link: &Link) -> Result<(), Again> {
+        let start_by = unix_ms() + millis(self.worker.settings.lease / 2);
         let (mut progress, startable) = self.claim(&link.info).await?;
         let (tracking, began) = (self.tracked.tracking.clone(), Instant::now());
         tracking.learn(progress.phase());
         let mut if_unknown = match (tracking.phase(), startable) {
-            (JobPhase::Running, Some(spec)) => self.start(link, spec).await?,
+            (JobPhase::Running, Some(spec)) => self.start(link, spec, start_by).await?,
             (_, Some(_)) => {
                 Some(Failure::new(Code::Cancelled, "Cancelled before it started.").outcome(Ending::Cancelled))
             }
@@ -250,12 +251,13 @@ impl Follower {
     }
 
     /// The job's outcome if it was refused.
-    async fn start(&self, link: &Link, spec: CommandSpec) -> Result<Option<Outcome>, Again> {
+    async fn start(&self, link: &Link, spec: CommandSpec, deadline_unix_ms: u64) -> Result<Option<Outcome>, Again> {
         if let Err(refusal) = self.worker.allow_command(&self.tracked.workspace, &spec).await {
             return Ok(Some(refusal.outcome(Ending::NotStarted)));
         }
         let JobRequest { epoch, job_id } = self.request();
-        self.check(link, link.client().start(StartRequest { epoch, job_id, spec: Some(spec) }).await).map(|_| None)
+        self.check(link, link.client().start(StartRequest { epoch, job_id, spec: Some(spec), deadline_unix_ms }).await)
+            .map(|_| None)
     }
 
     /// `None` if the runner has no record of the job.

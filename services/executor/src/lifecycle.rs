@@ -14,6 +14,8 @@ use crate::{Worker, status};
 /// A cancelled job has three seconds to stop before it is killed, and then its end has to be committed.
 const WAIT_FOR_CANCELS: Duration = Duration::from_secs(15);
 
+const MAX_IDS_SHOWN: usize = 20;
+
 /// `devbox_start`, `devbox_stop`, `devbox_restart` and `devbox_recreate`.
 pub async fn control(worker: &Worker, workspace: &Workspace, tool: ToolId, call: &ToolCall) -> Result<Reply, Failure> {
     let mut cancelled = Vec::new();
@@ -32,7 +34,7 @@ pub async fn control(worker: &Worker, workspace: &Workspace, tool: ToolId, call:
     };
     let message = format!("The workspace {:?} {done}.", workspace.facts.name);
     let mut data = status::runtime(worker, workspace)?;
-    data.extend(object! { "controlAction": action, "controlMessage": message, "cancelled": cancelled });
+    data.extend(object! { "controlAction": action, "controlMessage": message, "cancelled_count": cancelled.len(), "cancelled": cancelled[..cancelled.len().min(MAX_IDS_SHOWN)] });
     Ok(Reply::new(message, data))
 }
 
@@ -73,11 +75,11 @@ async fn end_work(workspace: &Workspace, force: bool) -> Result<Vec<String>, Fai
     )
     .await;
     let work = running();
-    let ids: Vec<_> = work.iter().map(|(id, _)| id.clone()).take(20).collect();
+    let ids: Vec<_> = work.iter().map(|(id, _)| id.clone()).collect();
     let busy = |advice: &str| {
         let message =
             format!("Jobs or commands that have not ended in {:?}: {}. {advice}", workspace.facts.name, work.len());
-        Err(Failure::new(Code::WorkspaceBusy, message).with("running", ids.clone()))
+        Err(Failure::new(Code::WorkspaceBusy, message).with("running", &ids[..ids.len().min(MAX_IDS_SHOWN)]))
     };
     if work.is_empty() {
         return Ok(ids);

@@ -19,15 +19,16 @@ const MEASURE_SECONDS: u32 = 120;
 
 const SIZE: &str = "du -skx . 2>/dev/null; true";
 
-/// Four fields for each repository, each ended by NUL. If git fails on one, it counts as dirty.
+/// Four fields for each repository, each ended by NUL. Shallow ones come first, so that they are there even if
+/// time runs out. A stash counts as dirty, and so does a repository on which git fails.
 const REPOSITORIES: &str = r#"
-find . -maxdepth 4 \( -name node_modules -o -name .venv -o -name .cache \) -prune -o -name .git -print -prune |
-sort | head -n 21 | while IFS= read -r dot; do (
+search() { find . "$@" \( -name node_modules -o -name .venv -o -name .cache \) -prune -o -name .git -print -prune; }
+{ search -maxdepth 3 | sort; search | grep '/.*/.*/.*/'; } 2>/dev/null | while IFS= read -r dot; do (
     cd "${dot%/.git}" || exit
     printf '%s\0' "${dot%/.git}" "$(git symbolic-ref -q --short HEAD)" \
-        "$({ git -c core.fsmonitor=false status --porcelain || echo x; } | head -c 1)" \
-        "$(git rev-list --count --branches $(git rev-parse -q --verify HEAD) --not --remotes)"
-) done 2>/dev/null"#;
+        "$({ git -c core.fsmonitor=false status --porcelain -unormal || echo x; git stash list; } | head -c 1)" \
+        "$(git rev-list --count --branches --tags $(git rev-parse -q --verify HEAD) --not --remotes)"
+); [ $((found += 1)) -le 20 ] || break; done 2>/dev/null"#;
 
 const VERSIONS: &str = r#"
 for tool in git gh node python3 rg cargo; do

@@ -107,7 +107,7 @@ pub async fn status(
         }
     };
     if let Some(Value::Object(store)) = reply.data.get_mut("executionStore") {
-        store.insert("jobsWritable".to_owned(), overview.is_ok().into());
+        store.insert("jobsWritable".to_owned(), overview.as_ref().is_ok_and(|overview| overview.writable).into());
     }
     match overview {
         Ok(overview) => reply.data.extend(object! {

@@ -105,7 +105,8 @@ pub async fn overview(service: Arc<Service>, request: Request<OverviewRequest>) 
         Err(_) => (0, 0),
     };
     let (maintained_unix_ms, deleted_jobs) = service.store.last_maintenance().await?;
-    Ok(Overview { workers: workers.collect(), queued_jobs, running_jobs, maintained_unix_ms, deleted_jobs })
+    let writable = service.store.lease_clock_is_moving().await?;
+    Ok(Overview { writable, workers: workers.collect(), queued_jobs, running_jobs, maintained_unix_ms, deleted_jobs })
 }
 
 fn site_of<Body>(request: &Request<Body>) -> Result<SiteId> {

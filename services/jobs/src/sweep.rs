@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, MissedTickBehavior, interval};
 use toolyard_catalog::{Code, Failure};
 use toolyard_proto::subjects;
 use toolyard_proto::v1::{Empty, Ending};
@@ -15,8 +15,10 @@ pub async fn run(service: Arc<Service>) {
     let tick = (service.settings.lease / 10).min(Duration::from_secs(1));
     let mut last_echo = None;
     let mut is_failing = false;
+    let mut ticks = interval(tick);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        sleep(tick).await;
+        ticks.tick().await;
         // While our own messages do not get through, an executor's would not either.
         if service.bus.request_within(tick * 2, subjects::jobs_echo(), &Empty {}).await.is_err() {
             last_echo = None;

@@ -50,9 +50,7 @@ impl Gate {
 
     /// Refuses a call that has expired, or has been seen before.
     pub fn first_time(&mut self, id: &str, deadline_unix_ms: u64) -> Result<(), Status> {
-        if unix_ms() > deadline_unix_ms {
-            return Err(Status::out_of_range("the call has expired"));
-        }
+        in_time(deadline_unix_ms)?;
         match self.seen.insert(id.to_owned(), deadline_unix_ms) {
             None => Ok(()),
             Some(_) => Err(Status::already_exists("the call is a repeat")),
@@ -68,6 +66,10 @@ impl Gate {
     pub fn silence(&self) -> Duration {
         self.last_contact.elapsed()
     }
+}
+
+pub fn in_time(deadline_unix_ms: u64) -> Result<(), Status> {
+    if unix_ms() > deadline_unix_ms { Err(Status::out_of_range("the call has expired")) } else { Ok(()) }
 }
 
 fn fenced() -> Status {

@@ -15,7 +15,7 @@ use toolyard_proto::{JobId, unix_ms};
 
 use crate::commands::Commands;
 use crate::files;
-use crate::gate::{Attachment, Gate};
+use crate::gate::{self, Attachment, Gate};
 use crate::state_dir::StateDir;
 
 const EXIT_WHEN_ALONE_FOR: Duration = Duration::from_secs(60);
@@ -118,6 +118,7 @@ impl Runner for Service {
     async fn start(&self, request: Request<StartRequest>) -> Answer<Empty> {
         let request = request.into_inner();
         let attachment = self.admit(request.epoch)?;
+        gate::in_time(request.deadline_unix_ms)?;
         self.commands.start(job_id(&request.job_id)?, request.spec.unwrap_or_default(), attachment);
         Ok(Response::new(Empty {}))
     }

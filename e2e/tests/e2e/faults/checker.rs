@@ -36,7 +36,7 @@ pub fn check<'a>(jobs: &[&'a JobHistory], ledger: &[String], excuses: &[Excuse])
         let found: Vec<_> = job.statuses.iter().map(String::as_str).filter(|status| *status != "missing").collect();
         let ended = found.iter().position(|status| FINAL.contains(status)).map(|first| &found[first..]);
         let end = ended.map(|ended| ended[0]);
-        let is_lost = found.len() < job.statuses.len();
+        let is_lost = found.len() < job.statuses.len() || job.was_forgotten;
         let is_excused = excuses.iter().any(|excuse| {
             excuse.site == job.site
                 && job.first_sent < excuse.during.end
@@ -52,7 +52,11 @@ pub fn check<'a>(jobs: &[&'a JobHistory], ledger: &[String], excuses: &[Excuse])
             (Violation::TwoIds, job.acknowledged.iter().any(|id| *id != job.acknowledged[0])),
             (Violation::RanTwice, runs > 1),
             (Violation::NeverEnded, ended.is_none()),
-            (Violation::FinalStateChanged, ended.is_some_and(|ended| ended.iter().any(|status| *status != ended[0]))),
+            (
+                Violation::FinalStateChanged,
+                ended.is_some_and(|ended| ended.iter().any(|status| *status != ended[0]))
+                    || job.endings.iter().any(|ending| *ending != job.endings[0]),
+            ),
             (Violation::SucceededWithoutRunning, end == Some("succeeded") && runs == 0),
             (Violation::IncompleteLog, end == Some("succeeded") && !is_lost && !has_whole_log),
             (

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
-use toolyard_e2e::{Client, Folder, Line, Nats, Postgres, Process, Proxy, signal};
+use toolyard_e2e::{Client, Folder, Line, Nats, Postgres, Process, Proxy, eventually, signal};
 
 pub const LEASE: Duration = Duration::from_secs(6);
 pub const SITES: [&str; 2] = ["a", "b"];
@@ -104,7 +104,12 @@ impl Cluster {
             (Part::Postgres, Harm::Kill) => self.postgres.kill().await,
             (Part::Postgres, _) => drop(self.postgres.signal_all(Signal::SIGSTOP)),
             (Part::Runner(site), _) => {
-                let runners = self.folder.runners_in(&format!("site-{}", SITES[site]));
+                let find = async || {
+                    Some(self.folder.runners_in(&format!("site-{}", SITES[site])))
+                        .filter(|found| !found.is_empty())
+                        .ok_or(())
+                };
+                let runners = eventually("a runner to harm", find).await;
                 runners.iter().for_each(|runner| signal(*runner, deadly));
                 self.paused_runners = if harm == Harm::Pause { runners } else { Vec::new() };
             }

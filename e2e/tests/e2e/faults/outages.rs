@@ -28,9 +28,9 @@ async fn while_postgres_is_down_jobs_go_on_and_calls_that_need_it_say_so() {
         ("devbox_task_put", json!({ "task_id": "t", "expected_revision": 0, "state": 1 })),
         ("devbox_workspace_list", json!({})),
     ];
-    // This wording is that of the 2 s limit on connecting, not of a later time-out.
     for answer in join_all(needing.map(|(tool, arguments)| client.call(tool, arguments))).await {
-        answer.failed("UNAVAILABLE", &["Postgres cannot be reached"]);
+        // "Does not answer" is the slow way to fail, by a time-out.
+        assert!(!answer.failed("UNAVAILABLE", &["Postgres"]).summary().contains("does not answer"));
     }
     assert_has!(client.ok("devbox_status", json!({})).await.data(), { "status": "ready", "degradedSubsystems": ["job-store"] });
     assert!(client.ready_with(1).await.is_err());

@@ -60,7 +60,7 @@ fn plan(random: &mut StdRng, count: usize) -> Vec<Fault> {
                 let lasts = if is_long {
                     LEASE.mul_f64(random.random_range(1.3..1.6))
                 } else {
-                    LEASE.mul_f64(random.random_range(0.03..0.35))
+                    LEASE.mul_f64(random.random_range(0.03..0.55))
                 };
                 faults.push(Fault { part, harm, lasts });
             }
@@ -145,6 +145,7 @@ async fn no_job_is_lost_or_repeated() {
         );
     }
     assert_eq!(violations, []);
+    assert!(excuses.len() < 4 || ends.contains_key("interrupted"), "the faults had no effect");
 }
 
 /// Real jobs, and then real damage to what Postgres holds of them.
@@ -152,7 +153,7 @@ async fn no_job_is_lost_or_repeated() {
 async fn the_checker_catches_each_guarantee_that_is_broken_on_purpose() {
     let cluster = Cluster::start().await;
     let mut callers =
-        futures::future::join_all((0..6).map(|number| Caller::new(&cluster.clients, number, 0).run())).await;
+        futures::future::join_all((0..9).map(|number| Caller::new(&cluster.clients, number, 0).run())).await;
     let id = |number: usize| format!("'{}'", callers[number].history.acknowledged[0]);
     let damage = format!(
         "SET search_path = toolyard;
@@ -173,8 +174,17 @@ async fn the_checker_catches_each_guarantee_that_is_broken_on_purpose() {
     look_back(&mut callers).await;
     cluster.clients[0].finished(&callers[1].history.acknowledged[0]).await;
 
-    // No damage to the database makes a client see these two, so their histories are altered.
-    callers[4].history.statuses = vec!["interrupted".to_owned()];
+    // No damage to the database makes a client see the rest, so their histories are altered.
+    for number in [4, 8] {
+        callers[number].history.statuses = vec!["interrupted".to_owned()];
+    }
+    callers[6].history.acknowledged.push("another".to_owned());
+    callers[7].history.acknowledged.clear();
+    let ledger: Vec<_> = cluster.ledger().into_iter().filter(|name| name != "op7").collect();
+    // Only the last is excused: the other's excuses are for another site, and for another time.
+    let (sent, now, site) = (callers[4].history.first_sent, Instant::now(), callers[4].history.site);
+    callers[8].history.site = 1 - site;
+    let excuses = [Excuse { site: 1 - site, during: sent..now }, Excuse { site, during: now..now + LEASE }];
     callers[5].history.statuses = vec!["running".to_owned()];
     let histories: Vec<_> = callers.iter().map(|caller| &caller.history).collect();
     let expected = [
@@ -185,6 +195,9 @@ async fn the_checker_catches_each_guarantee_that_is_broken_on_purpose() {
         (Violation::FinalStateChanged, "op3"),
         (Violation::FailedWithoutExcuse, "op4"),
         (Violation::NeverEnded, "op5"),
+        (Violation::TwoIds, "op6"),
+        (Violation::NeverAcknowledged, "op7"),
+        (Violation::SucceededWithoutRunning, "op7"),
     ];
-    assert_eq!(check(&histories, &cluster.ledger(), &[]), expected);
+    assert_eq!(check(&histories, &ledger, &excuses), expected);
 }

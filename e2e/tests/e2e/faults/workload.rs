@@ -23,6 +23,10 @@ pub struct JobHistory {
     pub submits: u32,
     /// The id in each acknowledgement.
     pub acknowledged: Vec<String>,
+    /// A submit after the first acknowledgement was taken as new.
+    pub was_forgotten: bool,
+    /// The exit code and time of each final state seen.
+    pub endings: Vec<Value>,
     /// Each status seen, in order. `missing` is the answer that there is no such job.
     pub statuses: Vec<String>,
     /// From the last look.
@@ -62,6 +66,8 @@ impl Caller {
             end_seen: None,
             submits: 0,
             acknowledged: Vec::new(),
+            was_forgotten: false,
+            endings: Vec::new(),
             statuses: Vec::new(),
             logs: None,
         };
@@ -94,6 +100,7 @@ impl Caller {
     async fn submit(&mut self) {
         let (tool, arguments) = self.history.request.clone();
         if let Some(answer) = self.until_answered(tool, arguments).await {
+            self.history.was_forgotten |= !self.history.acknowledged.is_empty() && answer.data()["replayed"] != true;
             self.history.acknowledged.push(answer.succeeded().job_id());
         }
     }
@@ -106,6 +113,9 @@ impl Caller {
             return;
         };
         self.history.statuses.push(answer.data()["status"].as_str().unwrap_or("missing").to_owned());
+        if answer.data()["completedAtUtc"].is_string() {
+            self.history.endings.push(json!([answer.data()["exitCode"], answer.data()["completedAtUtc"]]));
+        }
         if answer.data()["completedAtUtc"].is_string() || !answer.is_ok() {
             self.history.end_seen.get_or_insert_with(Instant::now);
         }

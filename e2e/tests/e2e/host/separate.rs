@@ -1,9 +1,11 @@
 //! Each service in its own process.
 
+use std::process::Command;
+
 use futures::future::join_all;
 use nix::sys::signal::Signal;
 use serde_json::json;
-use toolyard_e2e::{Fleet, Folder, Postgres, eventually, is_alive, signal, until};
+use toolyard_e2e::{Fleet, Folder, Postgres, Process, Server, eventually, is_alive, signal, until};
 
 use crate::suite::run_sdk;
 use crate::{UNTIL_GO, assert_has};
@@ -127,4 +129,52 @@ async fn migrations_are_safe_together_and_tolerate_a_newer_schema() {
     assert_eq!(postgres.sql("SELECT count(*) FROM pg_tables WHERE schemaname = 'public'").await, "0");
     postgres.sql("INSERT INTO toolyard._sqlx_migrations VALUES (9999, 'newer', now(), true, '', 0)").await;
     migrate().await;
+}
+
+#[tokio::test]
+async fn a_runner_of_another_build_is_replaced_once_it_is_idle() {
+    let mut fleet = Fleet::start(&[("MCP_JOB_HEARTBEAT_MS", "200")]).await;
+    let client = fleet.client.clone();
+    let job = client.start_job(&format!("echo x > began; {UNTIL_GO}")).await;
+    client.await_file("began").await;
+    let old = fleet.folder.runners();
+    fleet.executor.stop().await;
+
+    let upgraded = fleet.folder.join("upgraded");
+    assert!(Command::new("cp").arg(toolyard_e2e::binary()).arg(&upgraded).status().unwrap().success());
+    let mut command = Command::new(upgraded);
+    command
+        .arg("executor")
+        .current_dir(fleet.folder.path())
+        .env_clear()
+        .envs(fleet.folder.environment())
+        .envs(fleet.settings());
+    command.env("TOOLYARD_SITE", "one").env("TOOLYARD_DATA_DIR", fleet.folder.join("site-one"));
+    let _executor = Process::start(command, &fleet.folder.join("upgraded.log"));
+    client.await_workers(1).await;
+    client.sh("true").await;
+    assert_eq!(fleet.folder.runners(), old);
+    client.write("go", "").await;
+    assert_has!(client.finished(&job).await, { "status": "succeeded" });
+    until("the old runner to go", async || !is_alive(old[0])).await;
+    client.sh("true").await;
+}
+
+/// systemd does not run here. The stand-in does what `systemd-run --scope` is documented to: it runs the command
+/// that follows `--` itself, or fails.
+#[tokio::test]
+async fn under_systemd_a_runner_gets_a_scope_of_its_own_or_a_warning() {
+    for (ending, warns) in
+        [(r#"while [ "$1" != -- ]; do shift; done; shift; exec "$@""#, false), ("echo Access denied >&2; exit 1", true)]
+    {
+        let folder = Folder::default();
+        let script = format!("#!/bin/sh\necho \"$@\" > {:?}\n{ending}\n", folder.join("asked"));
+        let install = ["-c", r#"printf %s "$0" > systemd-run; chmod +x systemd-run"#, &script];
+        assert!(Command::new("sh").args(install).current_dir(folder.path()).status().unwrap().success());
+        let path = format!("{}:{}", folder.path().display(), std::env::var("PATH").unwrap());
+        let server = Server::start_in(folder, &[("INVOCATION_ID", "1"), ("PATH", &path)], |_| {}).await;
+        server.client.sh("true").await;
+        assert!(std::fs::read_to_string(server.folder.join("asked")).unwrap().contains("--scope"));
+        assert_eq!(server.process.log().contains("KillMode=process: Access denied"), warns);
+    }
 }

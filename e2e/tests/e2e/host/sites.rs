@@ -92,7 +92,19 @@ async fn pruning_deletes_only_what_is_idle_and_saved_and_only_when_told() {
     let server = Server::start(&[]).await;
     let (client, folder) = (&server.client, &server.folder);
     client.sh("true").await;
-    for (name, command) in [("idle", "touch scratch"), ("unsaved", "git init -q; touch new"), ("busy", "true")] {
+    let pushed = "git init -q; git config user.name t; git config user.email t@example.com; echo 1 > f; git add f; git commit -qm 1
+                  git update-ref refs/remotes/origin/main HEAD";
+    for (name, command) in [
+        ("idle", pushed.to_owned()),
+        ("busy", "true".to_owned()),
+        (
+            "unsaved",
+            "mkdir -p a/b/c/d/e; cd a/b/c/d/e; git init -q; git config status.showUntrackedFiles no; touch new"
+                .to_owned(),
+        ),
+        ("stashed", format!("{pushed}; echo 2 > f; git stash -q")),
+        ("tagged", format!("{pushed}; git commit -qm 2 --allow-empty; git tag v2; git reset -q HEAD~")),
+    ] {
         client.ok("devbox_workspace", json!({ "action": "create", "name": name })).await;
         client.ok("devbox_exec", json!({ "workspace": name, "command": command })).await;
     }
@@ -113,14 +125,14 @@ async fn pruning_deletes_only_what_is_idle_and_saved_and_only_when_told() {
             .await
             .contains("operator/idle: would be deleted")
     );
-    assert_eq!(names().await, "busy default idle unsaved");
+    assert_eq!(names().await, "busy default idle stashed tagged unsaved");
     assert!(
         folder
             .printed(&["workspace", "prune", "--idle-days", "0", "--yes"], &[])
             .await
             .contains("operator/unsaved: kept")
     );
-    assert_eq!(names().await, "busy default unsaved");
+    assert_eq!(names().await, "busy default stashed tagged unsaved");
     folder.printed(&["workspace", "prune", "--idle-days", "0", "--yes", "--unsaved"], &[]).await;
     assert_eq!(names().await, "busy default");
 }

@@ -19,7 +19,9 @@ async fn a_submit_runs_once_and_refuses_another_request_under_its_name() {
 
     server.process.kill();
     server.restart(&[]).await;
-    let replay = client.ok("devbox_job_submit", request.clone()).await;
+    let mut written_out = request.clone();
+    (written_out["working_dir"], written_out["timeout_seconds"]) = (".".into(), 7200.into());
+    let replay = client.ok("devbox_job_submit", written_out).await;
     assert_has!(replay.data(), { "id": id, "replayed": true });
     assert_fields(&replay.data()["job"], "createdAtUtc exitCode agent");
     for (name, value) in [

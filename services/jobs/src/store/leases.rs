@@ -206,6 +206,10 @@ impl Store {
         Ok(())
     }
 
+    pub async fn lease_clock_is_moving(&self) -> sqlx::Result<bool> {
+        sqlx::query_scalar("SELECT ticked_at > now() - interval '5 s' FROM lease_clock").fetch_one(&self.pool).await
+    }
+
     /// A command whose lease has run out ends with `outcome`. An orchestration is queued again.
     pub async fn expire_leases(&self, outcome: &Outcome) -> sqlx::Result<Vec<(OwnerId, JobId)>> {
         let sql = "WITH lost AS (

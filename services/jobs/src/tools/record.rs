@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use toolyard_catalog::{JsonObject, object, timestamp};
 use toolyard_proto::millis;
+use toolyard_proto::v1::Ending;
 
 use crate::Service;
 use crate::store::{JobRow, Status};
@@ -112,6 +113,12 @@ pub fn summary(job: &JobRow) -> String {
         (Status::CancelRequested, _) => "has been told to stop, which its worker has not confirmed yet.".to_owned(),
         (Status::Succeeded, _) => "succeeded.".to_owned(),
         (_, Some(code)) => format!("failed with exit code {code}."),
+        (Status::Failed, None) if outcome.ending() == Ending::NotStarted => {
+            format!(
+                "never ran, and will not; to try again, start a new job under a new name. The cause then was: {}",
+                outcome.error
+            )
+        }
         (status, None) => format!("ended as {}: {}", status.name(), outcome.error),
     };
     let pids = &outcome.background_pids;

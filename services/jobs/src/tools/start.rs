@@ -70,7 +70,7 @@ pub async fn keyed_exec(service: &Service, call: &ToolCall) -> Result<Reply> {
         promptly(result::as_command(service, &job, &shape)).await?
     };
     if replayed {
-        reply.note("This is the first call with that idempotency_key; nothing was run again.");
+        reply.note("This is the result of the earlier call with that idempotency_key; nothing was run again.");
     }
     reply.data.extend(object! { "job_id": id.as_str(), "replayed": replayed, "workspace": submission.workspace });
     Ok(reply)
@@ -149,7 +149,7 @@ impl Submission {
                 let name = if receipt.task_id.is_some() { "operation_id" } else { "idempotency_key" };
                 let message = format!(
                     "That {name} was used for another request, the job {}, and nothing was started. \
-                     Repeat that request exactly, or use a new {name}.",
+                     If that job is this work, follow it with devbox_job_status. Only for other work use a new {name}.",
                     self.id
                 );
                 Err(Failure::new(Code::OperationConflict, message).with("job_id", self.id.as_str()).into())
