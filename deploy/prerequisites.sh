@@ -34,7 +34,7 @@ install_missing() {
 }
 
 install_prerequisites() {
-  install_missing cc:build-essential git:git curl:curl initdb:postgresql nats-server:nats-server "$@"
+  install_missing cc:build-essential git:git curl:curl initdb:postgresql nats-server:nats-server
   have cargo || PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
   if ! have cargo; then
     echo "Installing Rust with rustup, under $HOME" >&2

@@ -33,7 +33,8 @@ while [ $# -gt 0 ]; do
 done
 [ ${#tiers[@]} -gt 0 ] || tiers=("${plain_tiers[@]}")
 
-install_prerequisites python3:python3 venv:python3-venv npm:npm
+install_prerequisites
+install_missing python3:python3 venv:python3-venv npm:npm
 export TOOLYARD_E2E_ROOT=$root
 export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
 
