@@ -13,7 +13,7 @@ cd "$root"
 source deploy/prerequisites.sh
 
 plain_tiers=(unit host)
-all_tiers=("${plain_tiers[@]}" faults)
+all_tiers=("${plain_tiers[@]}" faults identity)
 
 tiers=()
 selection=()
@@ -55,5 +55,10 @@ for tier in "${tiers[@]}"; do
       black_box suite:: host::
       ;;
     faults) black_box faults:: --show-output ;;
+    identity)
+      e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
+      install_missing openssl:openssl chromium:chromium
+      black_box identity::
+      ;;
   esac
 done

@@ -12,17 +12,10 @@ usage() {
 
 [[ $# == 3 && ($3 == task || $3 == schemas) ]] || usage
 : "${TOOLYARD_STDIO:-${TOOLYARD_URL:?set it or TOOLYARD_STDIO}}"
-# shellcheck source-path=SCRIPTDIR source=common.sh
-source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+start=$(dirname "${BASH_SOURCE[0]}")/start.sh
 
 case $2 in
-python)
-    # -I: an inherited PYTHONOPTIMIZE would turn the assertions off.
-    exec "$dir/venv/bin/python" -I -B -u "$here/client.py" "$3"
-    ;;
-typescript | typescript2)
-    staged=$(stage_typescript)
-    exec "$dir/bin/node" --disable-warning=ExperimentalWarning "$staged/client.ts" "$2" "$3"
-    ;;
+python) exec "$start" "$1" client.py "$3" ;;
+typescript | typescript2) exec "$start" "$1" client.ts "$2" "$3" ;;
 *) usage ;;
 esac

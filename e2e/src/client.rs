@@ -133,6 +133,21 @@ impl Client {
         Ok(messages_in(&body).pop().unwrap_or_else(|| panic!("no message in {body:?}")))
     }
 
+    /// The HTTP answer to a tool call, for tests of who may make it.
+    pub async fn attempt(&self, path: &str, tool: &str, arguments: &Value) -> reqwest::Response {
+        let message = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": { "name": tool, "arguments": arguments } });
+        self.post(path).json(&message).send().await.unwrap()
+    }
+
+    /// The status of a harmless call.
+    pub async fn status(&self) -> u16 {
+        self.attempt("/mcp", "devbox_wait", &json!({ "seconds": 0.05 })).await.status().as_u16()
+    }
+
+    pub fn with_token(&self, token: &str) -> Self {
+        Self { token: Some(token.to_owned()), ..self.clone() }
+    }
+
     pub async fn rpc(&self, path: &str, method: &str, params: Value) -> Value {
         self.try_rpc(path, method, params).await.unwrap()
     }

@@ -2,6 +2,7 @@
 //! speaks to them only as a client or an operator would. It imports none of the product's crates.
 #![expect(clippy::unwrap_used, reason = "a harness fails by panicking")]
 
+mod balancer;
 mod client;
 mod process;
 mod proxy;
@@ -12,11 +13,12 @@ use std::fmt::Debug;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use crate::balancer::Balancer;
 pub use crate::client::{Answer, Client, messages_in};
 pub use crate::process::{Process, descendants, is_alive, resident_kib, signal};
 pub use crate::proxy::{Line, Proxy};
 pub use crate::rigs::{Nats, Postgres, free_port};
-pub use crate::stack::{Fleet, Folder, Server};
+pub use crate::stack::{Fleet, Folder, Server, Settings};
 
 /// Generous, since only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);

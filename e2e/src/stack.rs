@@ -8,7 +8,9 @@ use std::process::{Command, Output};
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use crate::{Client, Nats, Postgres, Process, binary, descendants, eventually, free_port, signal};
+use crate::{
+    Client, Nats, Postgres, Process, binary, clients_folder, descendants, eventually, free_port, repository, signal,
+};
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
 
@@ -63,6 +65,18 @@ impl Folder {
         let output = self.run(arguments, settings).await;
         assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Starts one of the programs of `e2e/clients`.
+    pub fn program(&self, name: &str, arguments: &[&str]) -> Process {
+        let mut command = Command::new(repository().join("e2e/clients/start.sh"));
+        command.arg(clients_folder()).arg(name).args(arguments);
+        command.current_dir(self.path()).env_clear().envs(self.environment());
+        Process::start(command, &self.new_log(name))
+    }
+
+    fn new_log(&self, name: &str) -> PathBuf {
+        (1..).map(|number| self.join(&format!("{name}-{number}.log"))).find(|log| !log.exists()).unwrap()
     }
 
     /// The living runners of every data directory in here.
@@ -162,17 +176,53 @@ impl Fleet {
 
     /// One of each service, with the executor in the site `one`.
     pub async fn start(settings: Settings<'_>) -> Self {
-        let folder = Folder::default();
+        Self::start_in(Folder::default(), settings).await
+    }
+
+    pub async fn start_in(folder: Folder, settings: Settings<'_>) -> Self {
         let (postgres, nats) = tokio::join!(Postgres::start(folder.path()), Nats::start(folder.path(), None));
         let url = nats.url();
         let shared = [&[("NATS_URL", url.as_str())], settings].concat();
-        let (gateway, client) = folder.gateway(&shared);
+        let (gateway, client) = folder.gateway(&postgres.url(), &shared);
         let jobs = folder.jobs(&postgres.url(), &shared);
         let executor = folder.executor("one", &shared);
         let settings = shared.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         let fleet = Self { client, gateway, executor, jobs, nats, postgres, folder, settings };
         fleet.client.await_workers(1).await;
         fleet
+    }
+
+    pub async fn another_gateway(&self, changes: Settings<'_>) -> (Process, Client) {
+        let (process, client) = self.folder.gateway(&self.postgres.url(), &[&self.settings(), changes].concat());
+        client.await_workers(1).await;
+        (process, client)
+    }
+
+    /// Runs one of the operator's commands, which must succeed.
+    pub async fn operate(&self, arguments: &[&str]) -> String {
+        self.folder.printed(arguments, &[("NATS_URL", &self.nats.url())]).await
+    }
+
+    /// The JSON lines that one of the operator's commands prints.
+    pub async fn rows(&self, arguments: &[&str]) -> Vec<serde_json::Value> {
+        self.operate(&[arguments, &["--json"]].concat())
+            .await
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
+    /// What one of the operator's commands says when it fails, as it must.
+    pub async fn refused(&self, arguments: &[&str]) -> String {
+        let output = self.folder.run(arguments, &[("NATS_URL", &self.nats.url())]).await;
+        assert!(!output.status.success(), "{arguments:?} succeeded");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    /// A client with a new API token. `user` may be followed by flags.
+    pub async fn client_of(&self, user: &[&str]) -> Client {
+        let token = self.operate(&[&["token", "create"], user].concat()).await;
+        Client::new(self.client.port, Some(token.trim().to_owned()))
     }
 
     /// What every process of the fleet is given, for starting more of them.
@@ -182,10 +232,13 @@ impl Fleet {
 }
 
 impl Folder {
-    pub fn gateway(&self, settings: Settings) -> (Process, Client) {
+    pub fn gateway(&self, database_url: &str, settings: Settings) -> (Process, Client) {
         let port = free_port();
-        let process =
-            self.service("gateway", &[("PORT", &port.to_string()), ("TOOLYARD_TOKEN", Fleet::TOKEN)], settings);
+        let process = self.service(
+            "gateway",
+            &[("PORT", &port.to_string()), ("TOOLYARD_TOKEN", Fleet::TOKEN), ("DATABASE_URL", database_url)],
+            settings,
+        );
         (process, Client::new(port, Some(Fleet::TOKEN.to_owned())))
     }
 
@@ -200,7 +253,6 @@ impl Folder {
     }
 
     fn service(&self, name: &str, own: Settings, settings: Settings) -> Process {
-        let log = (1..).map(|number| self.join(&format!("{name}-{number}.log"))).find(|log| !log.exists()).unwrap();
-        Process::start(self.toolyard(&[name], &[own, settings].concat()), &log)
+        Process::start(self.toolyard(&[name], &[own, settings].concat()), &self.new_log(name))
     }
 }

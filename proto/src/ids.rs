@@ -47,6 +47,8 @@ uuid_ids! {
     /// One executor process. A restarted executor has a new id.
     ExecutorId: "an executor id",
     CallId: "a call id",
+    /// An API token, or one connection of an OAuth client.
+    GrantId: "a token id",
 }
 
 macro_rules! text_ids {
@@ -94,9 +96,11 @@ impl OwnerId {
         Self(Uuid::new_v5(&Uuid::new_v5(&Uuid::NAMESPACE_URL, issuer.as_bytes()), subject.as_bytes()))
     }
 
-    /// The one principal of the `token` and `none` modes.
+    /// Whoever has the installation's own token, or comes in by a mode that lets anyone in.
     pub fn operator() -> Self {
-        Self::of("urn:toolyard", "operator")
+        static OPERATOR: std::sync::LazyLock<OwnerId> =
+            std::sync::LazyLock::new(|| OwnerId::of("urn:toolyard", "operator"));
+        *OPERATOR
     }
 }
 

@@ -3,9 +3,10 @@
 mod ids;
 pub mod subjects;
 
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-pub use ids::{CallId, ExecutorId, InvalidId, JobId, OwnerId, SiteId, WorkspaceId};
+pub use ids::{CallId, ExecutorId, GrantId, InvalidId, JobId, OwnerId, SiteId, WorkspaceId};
 
 #[allow(clippy::all, reason = "generated code")]
 pub mod v1 {
@@ -35,6 +36,27 @@ pub mod runner_dir {
     pub const JOBS: &str = "jobs";
 }
 
+/// How a group is named where principals are listed.
+pub const GROUP_PREFIX: &str = "group:";
+
+/// A principal or a group as someone typed it, in the form that is compared: e-mail addresses in lower case, the rest
+/// as given. `None` if it can be nobody's name.
+pub fn member_name(given: &str) -> Option<String> {
+    let given = given.trim();
+    let kinds = [GROUP_PREFIX, "service:", "access:", "subject:"];
+    let has_kind = kinds.iter().any(|kind| given.strip_prefix(kind).is_some_and(|name| !name.is_empty()));
+    let name = if has_kind || given == "operator" { Some(given.to_owned()) } else { email_address(given) };
+    name.filter(|name| !name.contains(char::is_control))
+}
+
+/// Only ASCII is folded: Unicode would turn the Kelvin sign into a `k`, and one person's address into another's.
+pub fn email_address(given: &str) -> Option<String> {
+    let (person, domain) = given.split_once('@')?;
+    let is_odd = |c: char| c.is_whitespace() || c.is_control() || "@,:;<>".contains(c);
+    let is_valid = [person, domain].iter().all(|part| !part.is_empty() && !part.contains(is_odd));
+    (is_valid && given.len() <= 254).then(|| given.to_ascii_lowercase())
+}
+
 pub fn unix_ms() -> u64 {
     millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
 }
@@ -44,8 +66,14 @@ pub fn millis(duration: Duration) -> u64 {
 }
 
 impl v1::ToolCall {
+    /// With no principal in the call, one that has no id and no scope.
+    pub fn caller(&self) -> &v1::Principal {
+        static NOBODY: LazyLock<v1::Principal> = LazyLock::new(v1::Principal::default);
+        self.principal.as_ref().unwrap_or(&NOBODY)
+    }
+
     pub fn owner(&self) -> Result<OwnerId, InvalidId> {
-        self.principal.as_ref().map_or("", |principal| &principal.id).parse()
+        self.caller().id.parse()
     }
 
     /// The id of the job that this call starts or becomes. A repeated message names the same job.
@@ -64,6 +92,12 @@ impl v1::ToolCall {
 
     pub fn expired(&self) -> bool {
         unix_ms() > self.deadline_unix_ms
+    }
+}
+
+impl v1::Principal {
+    pub fn is_operator(&self) -> bool {
+        self.id.parse().is_ok_and(|id: OwnerId| id == OwnerId::operator())
     }
 }
 

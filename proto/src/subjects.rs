@@ -88,6 +88,16 @@ impl Executor<'_> {
         self.subject("delete")
     }
 
+    /// Ends everything that runs in a workspace.
+    pub fn halt(self) -> Subject<Hold, Empty> {
+        self.subject("halt")
+    }
+
+    /// Answered once the executor has synced.
+    pub fn refresh(self) -> Subject<Empty, Empty> {
+        self.subject("refresh")
+    }
+
     pub fn wake(self) -> Subject<JobNotice> {
         self.subject("wake")
     }
@@ -113,6 +123,10 @@ pub fn admin() -> Subject<AdminRequest, AdminReply> {
     Subject::new("svc.jobs.admin")
 }
 
+pub fn owner() -> Subject<OwnerRequest, OwnerReply> {
+    Subject::new("svc.jobs.owner")
+}
+
 pub fn jobs_echo() -> Subject<Empty, Empty> {
     Subject::new("svc.jobs.echo")
 }
@@ -124,6 +138,14 @@ pub fn job_changed() -> Subject<JobChanged> {
 /// A client's `notifications/cancelled`, passed to whichever gateway holds the request.
 pub fn request_cancelled() -> Subject<CancelCall> {
     Subject::new("svc.gateway.cancelled")
+}
+
+pub fn revocations() -> Subject<Revocations> {
+    Subject::new("svc.gateway.revocations")
+}
+
+pub fn team() -> Subject<TeamRequest, TeamReply> {
+    Subject::new("svc.gateway.team")
 }
 
 /// What a role's NATS user may publish and subscribe to. A new subject above needs its place here.
@@ -139,7 +161,9 @@ impl Permissions {
             "svc.jobs.place",
             "svc.jobs.overview",
             "svc.jobs.view",
-            "svc.gateway.*",
+            "svc.jobs.owner",
+            "svc.gateway.cancelled",
+            "svc.gateway.revocations",
             "site.*.executor.*.call",
             "site.*.executor.*.cancel",
         ];
@@ -154,6 +178,8 @@ impl Permissions {
             "site.*.executor.*.wake",
             "site.*.executor.*.inspect",
             "site.*.executor.*.delete",
+            "site.*.executor.*.halt",
+            "site.*.executor.*.refresh",
         ];
         Self::of_service("jobs", &publish, &["svc.jobs.*", "site.*.jobs.*"])
     }

@@ -3,6 +3,7 @@
 
 mod faults;
 mod host;
+mod identity;
 mod suite;
 
 /// A shell line that waits until the test creates the file `go`.

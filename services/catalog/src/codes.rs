@@ -25,6 +25,8 @@ codes! {
     InvalidArgument "INVALID_ARGUMENT" "An argument is missing, of the wrong type or out of range.",
     LimitExceeded "LIMIT_EXCEEDED" "The input is past a limit, which the summary names.",
     ScopeRequired "SCOPE_REQUIRED" "The caller lacks the scope in `data.requiredScope`.",
+    NotPermitted "NOT_PERMITTED" "The caller's role, or the way that the workspace is shared, does not allow this.",
+    RateLimited "RATE_LIMITED" "The caller is past their role's call rate. `data.retry_after_ms` says how long to wait.",
     Unsupported "UNSUPPORTED" "The worker's version or back end cannot do this.",
     HostExecDisabled "HOST_EXEC_DISABLED" "The worker has `ENABLE_HOST_EXEC=false`.",
     NoWorker "NO_WORKER" "No executor is online for the workspace. Nothing was done.",

@@ -32,6 +32,11 @@ impl Reply {
         self.summary.push_str(sentence);
     }
 
+    /// Empty unless it failed.
+    pub fn code(&self) -> &str {
+        self.data.get("code").and_then(Value::as_str).unwrap_or_default()
+    }
+
     pub fn fail(&mut self, code: &str) {
         self.ok = false;
         self.data.shift_insert(0, "code".to_owned(), code.into());

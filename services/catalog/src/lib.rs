@@ -1,6 +1,7 @@
 //! The one table of tools. Schemas, validation, authorisation, routing and the reference page all come from it.
 //! Beside it: the result envelope and the error codes, which every handler uses.
 
+pub mod access;
 pub mod args;
 mod arguments;
 pub mod capture;
@@ -11,6 +12,7 @@ pub mod command_result;
 mod envelope;
 mod reference;
 mod schema;
+mod scopes;
 pub mod text;
 mod tools;
 
@@ -19,7 +21,8 @@ pub use codes::Code;
 pub use envelope::{Envelope, Failure, Reply, output_report, timestamp};
 pub use reference::reference_page;
 pub use schema::{Catalog, Definition, Limits, output_schema};
-pub use tools::{ALL_SCOPES, Route, Scope, Tool, ToolId, Toolset};
+pub use scopes::{ALL_SCOPES, Scope, Scopes};
+pub use tools::{Route, Tool, ToolId, Toolset};
 
 pub type JsonObject = serde_json::Map<String, serde_json::Value>;
 

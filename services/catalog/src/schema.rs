@@ -127,10 +127,10 @@ fn define(tool: &'static Tool, name: &'static str, limits: Limits) -> Definition
 }
 
 fn placing_argument(tool: &Tool) -> Option<(String, Value)> {
-    let (name, about) = match (tool.route, tool.traits.contains(&Trait::Placed)) {
-        (Route::Workspace, _) | (_, true) => ("workspace", "Default: default."),
-        (Route::Host, _) => ("site", "Which site's host, if there are several."),
-        (Route::Gateway | Route::Jobs, _) => return None,
+    let (name, about) = match tool.route {
+        _ if tool.takes_workspace() => ("workspace", "Default: default."),
+        Route::Host => ("site", "Which site's host, if there are several."),
+        _ => return None,
     };
     Some((name.to_owned(), json!({ "type": "string", "description": about })))
 }

@@ -2,35 +2,8 @@
 
 use schemars::{Schema, SchemaGenerator};
 
+use crate::Scope;
 use crate::args::*;
-
-/// The scope that implies every other.
-pub const ALL_SCOPES: &str = "mcp:tools";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
-    Read,
-    Exec,
-    HostRead,
-    HostExec,
-    Admin,
-}
-
-impl Scope {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Read => "mcp:devbox:read",
-            Self::Exec => "mcp:devbox:exec",
-            Self::HostRead => "mcp:host:read",
-            Self::HostExec => "mcp:host:exec",
-            Self::Admin => "mcp:admin",
-        }
-    }
-
-    pub fn is_in(self, granted: &[String]) -> bool {
-        granted.iter().any(|scope| scope == ALL_SCOPES || scope == self.name())
-    }
-}
 
 /// Who answers a tool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,6 +102,10 @@ impl Tool {
         self.is_read_only() || self.traits.contains(&Trait::Idempotent)
     }
 
+    pub fn takes_workspace(&self) -> bool {
+        self.route == Route::Workspace || self.traits.contains(&Trait::Placed)
+    }
+
     pub fn is_compact(&self) -> bool {
         self.traits.contains(&Trait::Compact)
     }
@@ -196,10 +173,11 @@ tools! {
         "List your tasks with their revisions.";
 
     Workspace "devbox_workspace" (ManageWorkspace) Exec -> Jobs in [Core, Admin] is [Destructive, Strict]
-        "Create a workspace, to keep a piece of work apart, or delete one with all of its files. Creating one that \
-         exists updates its description.";
+        "Create a workspace, to keep a piece of work apart, delete one with all of its files, or share one with a \
+         person or a group. Creating one that exists updates its description.";
     WorkspaceList "devbox_workspace_list" (NoArguments) Read -> Jobs in [Core, Admin] is [ReadOnly, Compact]
-        "List your workspaces with their repositories, unsaved work and recent jobs. Use it to find earlier work.";
+        "List your workspaces, and those shared with you, with their repositories, unsaved work and recent jobs. Use \
+         it to find earlier work.";
     Start "devbox_start" (NoArguments) Admin -> Workspace in [Admin] is [Idempotent]
         "Start the workspace now. Any other call does so too.";
     Stop "devbox_stop" (Forcible) Admin -> Workspace in [Admin] is [Destructive, Idempotent]

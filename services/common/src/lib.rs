@@ -1,7 +1,8 @@
-//! What every service needs and no service owns: settings, logging, the bus client and shutdown.
+//! What every service needs and no service owns: settings, logging, the bus client, outgoing HTTP and shutdown.
 
 pub mod bus;
 pub mod data_dir;
+pub mod http;
 pub mod lifecycle;
 pub mod logging;
 pub mod settings;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use toolyard_catalog::{Code, Failure, Reply, Tool, ToolId, command};
+use toolyard_proto::OwnerId;
 use toolyard_proto::v1::{Fault, ToolCall, ToolResult};
 
 use crate::workspace::{Link, Setback, Workspace, expired, not_held};
@@ -83,8 +84,10 @@ pub async fn answer(worker: Arc<Worker>, call: ToolCall) -> Result<ToolResult, F
     match dispatch(&worker, &call, &in_progress.cancelled).await {
         Ok(result) => Ok(result),
         Err(Unanswered::Repeat) => Err(Fault::silence()),
-        // The one refusal on which the gateway sends the call again.
-        Err(Unanswered::Failed(failure)) if failure.is(Code::NotHeld) => Err(failure.into()),
+        // The refusals on which the gateway looks the workspace up again.
+        Err(Unanswered::Failed(failure)) if failure.is(Code::NotHeld) || failure.is(Code::WorkspaceNotFound) => {
+            Err(failure.into())
+        }
         Err(Unanswered::Failed(failure)) => Ok(Reply::from(failure).into()),
     }
 }
@@ -99,11 +102,12 @@ async fn dispatch(
     }
     let workspace = worker.holding(&call.hold.clone().unwrap_or_default()).await;
     let workspace = workspace.filter(|_| !worker.intake.stopping().is_cancelled()).ok_or_else(not_held)?;
-    if call.owner().ok() != Some(workspace.owner) {
-        return Err(Failure::new(Code::WorkspaceNotFound, "You have no such workspace.").into());
-    }
-    workspace.used.store(true, Ordering::Relaxed);
     let tool = Tool::named(&call.tool).ok_or_else(|| Failure::unsupported_tool(&call.tool))?;
+    if !call.workspace_owner.parse().is_ok_and(|owner: OwnerId| owner == workspace.owner()) {
+        return Err(not_held().into());
+    }
+    workspace.admit(call.caller(), tool.scope)?;
+    workspace.used.store(true, Ordering::Relaxed);
     if let Some((spec, shape)) = command::foreground(tool.id, call)? {
         return Ok(Box::pin(foreground::run(worker, &workspace, call, spec, shape, cancelled)).await?.into());
     }

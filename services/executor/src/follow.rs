@@ -138,7 +138,8 @@ impl Follower {
         let (worker, workspace) = (self.worker.clone(), self.tracked.workspace.clone());
         let (tracking, admission) = (self.tracked.tracking.clone(), worker.admission.clone());
         // Before the task is spawned, so that jobs join the queue in the order of their notices.
-        let slot = (tracking.phase() == JobPhase::Queued).then(|| admission.acquire(workspace.owner, self.class, lane));
+        let slot =
+            (tracking.phase() == JobPhase::Queued).then(|| admission.acquire(workspace.owner(), self.class, lane));
         worker.spawn_for(&workspace, async move {
             if let Some(slot) = slot {
                 tokio::select! {
@@ -150,7 +151,7 @@ impl Follower {
                     return;
                 }
             }
-            self.permit.get_or_insert_with(|| admission.take(self.tracked.workspace.owner, self.class));
+            self.permit.get_or_insert_with(|| admission.take(self.tracked.workspace.owner(), self.class));
             self.run().await;
         });
     }

@@ -37,14 +37,15 @@ pub async fn run(
         return Err(command::site_draining(&worker.site.id).into());
     }
     worker.allow_command(workspace, &spec).await?;
-    let id = call.job_id().map_err(Failure::from)?;
+    let (id, owner) = (call.job_id().map_err(Failure::from)?, call.owner().map_err(Failure::from)?);
+    let spec = CommandSpec { owner: owner.to_string(), ..spec };
     let arrived = Instant::now();
     let patience = call.patience().unwrap_or(Duration::MAX);
     let queue_limit = worker.settings.foreground_queue_timeout.unwrap_or(Duration::MAX);
     let permit = tokio::select! {
         biased;
         () = cancelled.cancelled() => return Err(cancelled_call().into()),
-        permit = worker.admission.acquire(workspace.owner, spec.resource_class(), Lane::Interactive) => permit,
+        permit = worker.admission.acquire(owner, spec.resource_class(), Lane::Interactive) => permit,
         () = sleep(queue_limit) => {
             let message = format!("No slot came free in {queue_limit:?}, so the command was not run. devbox_exec_start waits longer.");
             return Err(Failure::new(Code::QueueTimeout, message).into());

@@ -76,7 +76,7 @@ impl Executor {
             background: Tasks::default(),
         });
         let (bus, intake, subjects) = (&worker.bus, &worker.intake, subjects::Executor(&worker.site.id, worker.id));
-        let [caller, canceller, waker, inspector, deleter] = [(); 5].map(|()| worker.clone());
+        let [caller, canceller, waker, inspector, deleter, halter, refresher] = [(); 7].map(|()| worker.clone());
         bus.serve(intake, subjects.call(), move |request: Request<_>| calls::answer(caller.clone(), request.body))
             .await?;
         bus.listen(&worker.background, subjects.cancel(), move |cancel| canceller.cancel_call(cancel.call_id)).await?;
@@ -94,6 +94,19 @@ impl Executor {
             async move { Ok(lifecycle::delete(&worker, request.body).await.map(|()| Empty {})?) }
         };
         bus.serve(intake, subjects.delete(), delete).await?;
+        let halt = move |request: Request<_>| {
+            let worker = halter.clone();
+            async move {
+                let workspace = worker.holding(&request.body).await.ok_or_else(workspace::not_held)?;
+                Ok(lifecycle::halt(&workspace, true).await.map(|()| Empty {})?)
+            }
+        };
+        bus.serve(intake, subjects.halt(), halt).await?;
+        let refresh = move |_| {
+            let worker = refresher.clone();
+            async move { worker.sync().await.map(|()| Empty {}).map_err(|_| workspace::not_held().into()) }
+        };
+        bus.serve(intake, subjects.refresh(), refresh).await?;
         disk::sample(&worker).await;
         worker.background.spawn_until_stopping(disk::watch(worker.clone()));
         bus.serve(intake, subjects.ping(), |_| async { Ok(Empty {}) }).await?;

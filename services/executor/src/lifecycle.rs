@@ -32,19 +32,25 @@ pub async fn control(worker: &Worker, workspace: &Workspace, tool: ToolId, call:
         ToolId::Restart => ("restart", "was restarted, and its files are kept"),
         _ => ("recreate", "was restarted, and its files are kept; a host has nothing else to replace"),
     };
-    let message = format!("The workspace {:?} {done}.", workspace.facts.name);
+    let message = format!("The workspace {:?} {done}.", workspace.name());
     let mut data = status::runtime(worker, workspace)?;
     data.extend(object! { "controlAction": action, "controlMessage": message, "cancelled_count": cancelled.len(), "cancelled": cancelled[..cancelled.len().min(MAX_IDS_SHOWN)] });
     Ok(Reply::new(message, data))
 }
 
+/// Ends all that runs in a workspace, without starting one that is stopped.
+pub async fn halt(workspace: &Workspace, force: bool) -> Result<(), Failure> {
+    if workspace.runtime()?.backend.needs_attention(&workspace.facts).await || !workspace.tracked.lock().is_empty() {
+        end_work(workspace, force).await?;
+        end_processes(workspace).await?;
+    }
+    Ok(())
+}
+
 pub async fn delete(worker: &Arc<Worker>, request: DeleteWorkspace) -> Result<(), Failure> {
     let workspace = worker.holding(&request.hold.unwrap_or_default()).await.ok_or_else(not_held)?;
     let backend = &workspace.runtime()?.backend;
-    if backend.needs_attention(&workspace.facts).await || !workspace.tracked.lock().is_empty() {
-        end_work(&workspace, request.force).await?;
-        end_processes(&workspace).await?;
-    }
+    halt(&workspace, request.force).await?;
     // From here on no call finds the workspace, so none makes its folder again.
     workspace.give_up();
     let destroyed = backend.destroy(&workspace.facts).await;
@@ -78,7 +84,7 @@ async fn end_work(workspace: &Workspace, force: bool) -> Result<Vec<String>, Fai
     let ids: Vec<_> = work.iter().map(|(id, _)| id.clone()).collect();
     let busy = |advice: &str| {
         let message =
-            format!("Jobs or commands that have not ended in {:?}: {}. {advice}", workspace.facts.name, work.len());
+            format!("Jobs or commands that have not ended in {:?}: {}. {advice}", workspace.name(), work.len());
         Err(Failure::new(Code::WorkspaceBusy, message).with("running", &ids[..ids.len().min(MAX_IDS_SHOWN)]))
     };
     if work.is_empty() {

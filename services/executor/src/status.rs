@@ -81,7 +81,7 @@ pub fn workspace_status(worker: &Worker, workspace: &Workspace) -> Result<Reply,
         "versions": versions.unwrap_or_default(),
     });
     let mut reply =
-        Reply::new(format!("The workspace {:?} is ready in {path}. {NO_ISOLATION}", workspace.facts.name), data);
+        Reply::new(format!("The workspace {:?} is ready in {path}. {NO_ISOLATION}", workspace.name()), data);
     if !warnings.is_empty() {
         reply.note(&format!("Warnings: {}.", warnings.join(", ")));
     }

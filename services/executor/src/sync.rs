@@ -90,6 +90,7 @@ impl Worker {
         let facts = SiteFacts {
             fingerprint: self.site.fingerprint.clone(),
             profiles: self.backends.profile_names.clone(),
+            isolated_profiles: self.backends.isolated_profiles(),
             host_tools: self.settings.host_exec,
             slots: load.capacity.slots,
             slots_taken: u32::try_from(load.slots.len()).unwrap_or(u32::MAX),
@@ -120,6 +121,9 @@ impl Worker {
         for workspace in reply.workspaces.into_iter().filter_map(|facts| Workspace::new(self, facts).ok()) {
             let is_same = before.get(&workspace.id).is_some_and(|known| known.hold == workspace.hold);
             let kept = if is_same { before.remove(&workspace.id) } else { None };
+            if let Some(kept) = &kept {
+                kept.update(&workspace);
+            }
             let workspace = kept.unwrap_or_else(|| {
                 let workspace = Arc::new(workspace);
                 self.spawn_for(&workspace, workspace::watch(self.clone(), workspace.clone()));

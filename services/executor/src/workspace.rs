@@ -6,13 +6,13 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Channel, Endpoint};
-use toolyard_catalog::{Code, Failure, excerpt};
+use toolyard_catalog::{Code, Failure, Scope, access, excerpt};
 use toolyard_proto::v1::runner_client::RunnerClient;
-use toolyard_proto::v1::{self, AttachRequest, Fenced, Hold, RunnerInfo};
+use toolyard_proto::v1::{self, AttachRequest, Fenced, Hold, Principal, RunnerInfo};
 use toolyard_proto::{InvalidId, JobId, MAX_MESSAGE_BYTES, OwnerId, WorkspaceId};
 
 use crate::Worker;
@@ -25,9 +25,11 @@ const LEAST_HANG_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct Workspace {
     pub id: WorkspaceId,
-    pub owner: OwnerId,
     pub hold: Hold,
+    /// As they were when the epoch began.
     pub facts: v1::Workspace,
+    /// Its owner, name and guests change within an epoch.
+    latest: RwLock<(OwnerId, v1::Workspace)>,
     /// Cancelled once another epoch has the workspace.
     pub lost: CancellationToken,
     /// The jobs, and the foreground commands that may become jobs, that a task is seeing to.
@@ -66,7 +68,7 @@ impl Workspace {
         let hold = facts.hold.clone().unwrap_or_default();
         Ok(Self {
             id: hold.workspace_id.parse()?,
-            owner: facts.owner.parse()?,
+            latest: RwLock::new((facts.owner.parse()?, facts.clone())),
             hold,
             runtime: worker.backends.runtime(&facts),
             facts,
@@ -77,6 +79,24 @@ impl Workspace {
             link: tokio::sync::Mutex::default(),
             hang_limit: worker.settings.executor_stale.max(LEAST_HANG_LIMIT),
         })
+    }
+
+    pub fn update(&self, newer: &Self) {
+        self.latest.write().clone_from(&newer.latest.read());
+    }
+
+    pub fn owner(&self) -> OwnerId {
+        self.latest.read().0
+    }
+
+    pub fn name(&self) -> String {
+        self.latest.read().1.name.clone()
+    }
+
+    pub fn admit(&self, caller: &Principal, scope: Scope) -> Result<(), Failure> {
+        access::may_use(caller, &self.latest.read().1, scope)?;
+        let is_isolated = self.runtime.as_ref().is_some_and(|runtime| runtime.backend.isolates());
+        if is_isolated { Ok(()) } else { access::may_use_host(caller, scope) }
     }
 
     /// Never another profile's: that might isolate less.
@@ -154,10 +174,7 @@ impl Workspace {
     }
 
     pub fn unavailable(&self, cause: &str) -> Failure {
-        Failure::new(
-            Code::WorkspaceUnavailable,
-            format!("The workspace {:?} is unavailable: {cause}.", self.facts.name),
-        )
+        Failure::new(Code::WorkspaceUnavailable, format!("The workspace {:?} is unavailable: {cause}.", self.name()))
     }
 
     /// Stops the runner if `request` gets no answer. Time is counted in short sleeps, so that a pause of this

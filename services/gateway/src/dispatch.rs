@@ -1,20 +1,20 @@
-//! One tool call, from checked arguments to its reply. A call is sent again only after a definite refusal: when
+//! One tool call, from its arguments to its reply. A call is sent again only after a definite refusal: when
 //! an answer is lost, the caller is told so.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use serde_json::Value;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use toolyard_catalog::{Checked, Code, Definition, Failure, JsonObject, Reply, Route, Tool, ToolId, command};
+use toolyard_catalog::{Checked, Code, Failure, Reply, Route, Tool, ToolId, command};
 use toolyard_common::bus::BusError;
 use toolyard_common::lifecycle::Backoff;
 use toolyard_proto::subjects::{self, Subject};
 use toolyard_proto::v1::place_request::Target;
-use toolyard_proto::v1::{CancelCall, PlaceRequest, Principal, ToolCall};
+use toolyard_proto::v1::{CancelCall, ToolCall};
 use toolyard_proto::{CallId, DEFAULT_WORKSPACE, millis, unix_ms};
 
+use crate::calls::Call;
 use crate::{Service, local_tools};
 
 /// A call that takes longer than this to arrive is not started. It leaves room for clocks that differ a little.
@@ -26,33 +26,10 @@ const RETRY_FOR: Duration = Duration::from_secs(2);
 /// How long past its patience an answer is awaited: a command that becomes a job has to be committed first.
 const OVERTIME: Duration = Duration::from_secs(8);
 
-pub struct Call<'a> {
-    pub caller: &'a Principal,
-    pub definition: &'a Definition,
-    pub arguments: JsonObject,
-    pub traceparent: String,
-    pub cancelled: &'a CancellationToken,
-}
-
 impl Service {
-    pub async fn call(&self, call: Call<'_>) -> Reply {
-        let _counted = Counted::new(&self.calls_in_progress);
-        let (tool, began) = (call.definition.tool, Instant::now());
-        let reply = self.check_and_route(call).await.unwrap_or_else(Reply::from);
-        let code = reply.data.get("code").and_then(Value::as_str);
-        tracing::debug!(tool = tool.name, ok = reply.ok, code, ms = millis(began.elapsed()), "call");
-        reply
-    }
-
-    async fn check_and_route(&self, call: Call<'_>) -> Result<Reply, Failure> {
-        let Call { caller, definition, arguments, traceparent, cancelled } = call;
-        let tool = definition.tool;
-        if !tool.scope.is_in(&caller.scopes) {
-            let message = format!("{} needs the scope {}. Sign in again with it.", definition.name, tool.scope.name());
-            return Err(Failure::new(Code::ScopeRequired, message)
-                .with("requiredScope", tool.scope.name())
-                .with("clientId", Value::Null));
-        }
+    pub async fn dispatch(&self, call: Call<'_>) -> Result<Reply, Failure> {
+        let Call { caller, definition, arguments, traceparent, cancelled, .. } = call;
+        let (tool, caller) = (definition.tool, &caller.principal);
         let Checked { arguments, ignored } = definition.check(arguments)?;
         let text =
             |name: &str, default: &str| arguments.get(name).and_then(Value::as_str).unwrap_or(default).to_owned();
@@ -66,7 +43,7 @@ impl Service {
             deadline_unix_ms: sent_unix_ms + millis(DELIVERY_LIMIT),
             patience_ms: self.patience().map(millis),
             traceparent,
-            hold: None,
+            ..ToolCall::default()
         };
         let is_keyed = arguments.contains_key("idempotency_key");
         let workspace = || Target::Workspace(text("workspace", DEFAULT_WORKSPACE));
@@ -129,12 +106,13 @@ impl Service {
         mut call: ToolCall,
         cancelled: &CancellationToken,
     ) -> Result<Reply, Failure> {
-        let wanted = PlaceRequest { owner: call.owner()?.to_string(), target: Some(target) };
+        let wanted = (call.owner()?, target);
         let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_millis(200)));
         loop {
-            let found = until_cancelled(cancelled, self.locate(&wanted)).await?;
+            let found = until_cancelled(cancelled, self.locate(&wanted, call.caller())).await?;
             let executor = subjects::Executor(&found.site, found.executor);
             call.hold = found.workspace.hold.clone();
+            call.workspace_owner.clone_from(&found.workspace.owner);
             call.patience_ms = self.patience().map(|patience| millis(patience.saturating_sub(began.elapsed())));
             let request = self.bus.request_within(self.answer_limit(), executor.call(), &call);
             let Some(answer) = cancelled.run_until_cancelled(request).await else {
@@ -144,8 +122,11 @@ impl Service {
             let error = match answer {
                 Ok(result) => {
                     let mut reply = Reply::from(result);
-                    let label = if found.workspace.host_seat { "site" } else { "workspace" };
-                    reply.data.insert(label.to_owned(), found.workspace.name.clone().into());
+                    let (label, name) = match &wanted.1 {
+                        Target::Workspace(name) => ("workspace", name),
+                        Target::HostSite(_) => ("site", &found.workspace.name),
+                    };
+                    reply.data.insert(label.to_owned(), name.as_str().into());
                     return Ok(reply);
                 }
                 Err(error) => error,
@@ -154,7 +135,9 @@ impl Service {
                 self.placements.forget(&wanted);
             }
             let is_refusal = match &error {
-                BusError::Refused(fault) => fault.code == Code::NotHeld.name(),
+                BusError::Refused(fault) => {
+                    [Code::NotHeld, Code::WorkspaceNotFound].map(Code::name).contains(&fault.code.as_str())
+                }
                 other => matches!(other, BusError::NoResponders),
             };
             if !is_refusal || began.elapsed() >= RETRY_FOR {
@@ -223,19 +206,4 @@ fn lost_command(call: &ToolCall) -> Failure {
          Check before you run it again."
     );
     Failure::new(Code::OutcomeUnknown, message).with("job_id", id).with("job_confirmed", false)
-}
-
-struct Counted<'a>(&'a AtomicUsize);
-
-impl<'a> Counted<'a> {
-    fn new(count: &'a AtomicUsize) -> Self {
-        count.fetch_add(1, Ordering::Relaxed);
-        Self(count)
-    }
-}
-
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
 }

@@ -1,10 +1,19 @@
 //! The MCP endpoint. It authenticates, checks a call against the catalog and passes it on over the bus.
-//! It keeps nothing but caches, so any number of replicas can run.
+//! People, tokens and the audit trail are in Postgres, so any number of replicas can run.
 
+mod audit;
+mod base;
+mod calls;
 mod dispatch;
+mod identity;
+mod limits;
 mod local_tools;
 mod mcp;
+mod oauth;
 mod placements;
+mod store;
+mod team;
+mod upkeep;
 mod web;
 
 use std::sync::Arc;
@@ -13,16 +22,25 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use axum::serve::ListenerExt;
+use sqlx::PgPool;
 use tokio::net::TcpListener;
 use toolyard_catalog::{Catalog, Limits, Toolset};
-use toolyard_common::bus::Bus;
+use toolyard_common::bus::{Bus, Request};
 use toolyard_common::data_dir;
 use toolyard_common::lifecycle::Tasks;
-use toolyard_common::settings::{AuthMode, Secret, Settings};
+use toolyard_common::settings::{Secret, Settings};
+use toolyard_proto::subjects;
 use url::Url;
 
+use crate::audit::Audit;
+use crate::base::Base;
+use crate::identity::Identity;
+use crate::limits::PerPrincipal;
 pub use crate::mcp::stdio;
+use crate::oauth::OAuth;
 use crate::placements::Placements;
+use crate::store::Store;
+pub use crate::web::reference_page;
 
 /// A gateway whose settings have been checked and whose port is open, but which answers nobody yet.
 pub struct Listening {
@@ -30,8 +48,9 @@ pub struct Listening {
     listener: TcpListener,
     toolsets: Vec<Toolset>,
     pub local_url: Url,
-    /// `None` in the `none` mode.
-    pub token: Option<Secret>,
+    base: Base,
+    identity: Identity,
+    oauth: Option<OAuth>,
 }
 
 impl Listening {
@@ -57,15 +76,21 @@ impl Listening {
             address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
         }
         let local_url = format!("http://{address}").parse().context("HOST")?;
-        let token = match settings.auth_mode {
-            AuthMode::None => None,
-            AuthMode::Token => Some(settings.token.clone().map_or_else(|| stored_token(&settings), Ok)?),
-        };
-        Ok(Self { token, settings, listener, toolsets, local_url })
+        let base = Base::new(settings.public_base_url.as_ref().unwrap_or(&local_url));
+        let oauth = settings.serves_oauth().then(|| OAuth::new(&settings, &base)).transpose()?;
+        let identity = Identity::new(&settings, || settings.token.clone().map_or_else(|| stored_token(&settings), Ok))?;
+        Ok(Self { settings, listener, toolsets, local_url, base, identity, oauth })
     }
 
-    pub async fn serve(self, bus: Bus) -> anyhow::Result<Gateway> {
-        let Self { settings, listener, toolsets, local_url, token } = self;
+    /// The operator's, in the `token` mode.
+    pub fn token(&self) -> Option<&Secret> {
+        self.identity.token.as_ref()
+    }
+
+    /// `pool` must be migrated.
+    pub async fn serve(self, bus: Bus, pool: PgPool) -> anyhow::Result<Gateway> {
+        let Self { settings, listener, toolsets, local_url, base, identity, oauth } = self;
+        let store = Store::new(pool);
         let limits = Limits {
             output_chars: settings.output_ceiling(),
             transfer_chars: settings.max_transfer_chars,
@@ -73,17 +98,27 @@ impl Listening {
         };
         let service = Arc::new(Service {
             catalog: Catalog::new(limits),
+            audit: Audit::new(&settings, store.clone()),
             settings,
             bus,
+            store,
             toolsets,
             local_url,
-            token,
+            base,
+            identity,
+            call_rates: PerPrincipal::default(),
             placements: Placements::default(),
             calls_in_progress: AtomicUsize::new(0),
             tasks: Tasks::default(),
         });
         let listeners = Tasks::default();
-        let app = web::router(service.clone(), mcp::Endpoint::start(service.clone(), &listeners).await?);
+        let oauth = oauth.map(|oauth| oauth::Server { service: service.clone(), oauth: Arc::new(oauth) });
+        upkeep::start(&service, oauth.clone(), &listeners).await?;
+        let operated = service.clone();
+        let command = move |request: Request<_>| team::command(operated.clone(), request.body);
+        service.bus.serve(&service.tasks, subjects::team(), command).await?;
+        let app =
+            web::router(service.clone(), mcp::Endpoint::start(service.clone(), &listeners).await?, oauth.as_ref());
         let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
         let server = axum::serve(listener, app.into_make_service_with_connect_info::<std::net::SocketAddr>());
         let server = server.with_graceful_shutdown(service.tasks.stopping().clone().cancelled_owned());
@@ -109,6 +144,7 @@ impl Gateway {
         let longest_call = self.service.patience().unwrap_or(Duration::from_secs(45));
         self.service.tasks.drain(longest_call + Duration::from_secs(5)).await;
         self.listeners.drain(Duration::from_secs(1)).await;
+        self.service.audit.close().await;
         self.service.bus.flush().await;
     }
 }
@@ -120,7 +156,11 @@ struct Service {
     /// What `/mcp` lists.
     toolsets: Vec<Toolset>,
     local_url: Url,
-    token: Option<Secret>,
+    base: Base,
+    store: Store,
+    identity: Identity,
+    audit: Audit,
+    call_rates: PerPrincipal,
     placements: Placements,
     calls_in_progress: AtomicUsize,
     tasks: Tasks,

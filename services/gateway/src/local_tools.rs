@@ -5,12 +5,13 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 use toolyard_catalog::args::{Capabilities, Wait};
-use toolyard_catalog::{Code, Failure, JsonObject, Reply, ToolId, arguments_of, object, timestamp};
+use toolyard_catalog::{Failure, JsonObject, Reply, ToolId, arguments_of, object, timestamp};
 use toolyard_common::VERSION;
 use toolyard_proto::v1::{Overview, OverviewRequest, Principal, ResourceClass, SiteFacts, ToolCall, Worker};
 use toolyard_proto::{MAX_TASK_STATE_BYTES, millis, subjects};
 
 use crate::Service;
+use crate::calls::is_refusal;
 use crate::dispatch::jobs_failure;
 
 /// The version of Devbox's tool contract that this server keeps.
@@ -99,8 +100,9 @@ pub async fn status(
     let (from_worker, overview) = tokio::join!(from_worker, service.overview(&caller.id));
     let mut degraded = Vec::new();
     let mut reply = match from_worker {
+        Ok(reply) if !reply.ok && is_refusal(reply.code()) => return Ok(reply),
         Ok(reply) => reply,
-        Err(failure) if failure.is(Code::WorkspaceNotFound) => return Err(failure),
+        Err(failure) if is_refusal(failure.code()) => return Err(failure),
         Err(failure) => {
             degraded.push("worker");
             Reply::new(failure.message, object! { "exists": null, "running": false, "status": "unavailable" })
@@ -116,7 +118,7 @@ pub async fn status(
                 "lastRunAtUtc": (overview.maintained_unix_ms > 0).then(|| timestamp(UNIX_EPOCH + Duration::from_millis(overview.maintained_unix_ms))),
                 "deletedJobs": overview.deleted_jobs,
             },
-            "jobQuota": { "queued": overview.queued_jobs, "running": overview.running_jobs, "limit": service.settings.max_active_jobs },
+            "jobQuota": { "queued": overview.queued_jobs, "running": overview.running_jobs, "limit": caller.max_jobs.unwrap_or(service.settings.max_active_jobs) },
         }),
         Err(failure) => {
             degraded.push("job-store");

@@ -3,6 +3,7 @@
 
 mod admin;
 mod error;
+mod owners;
 mod placement;
 mod retention;
 mod sites;
@@ -52,6 +53,9 @@ impl Jobs {
         let operator = service.clone();
         let command = move |request: Request<_>| admin::command(operator.clone(), request.body);
         service.bus.serve(&service.tasks, subjects::admin(), command).await?;
+        let gateway = service.clone();
+        let command = move |request: Request<_>| owners::command(gateway.clone(), request.body);
+        service.bus.serve(&service.tasks, subjects::owner(), command).await?;
         service.answer(Sites::All.sync(), sites::sync).await?;
         service.answer(Sites::All.create_job(), sites::create_job).await?;
         service.answer(Sites::All.claim(), sites::claim).await?;

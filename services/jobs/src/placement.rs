@@ -9,12 +9,12 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::Instant;
 use toolyard_catalog::command::site_draining;
-use toolyard_catalog::{Code, Failure, excerpt, nearest};
+use toolyard_catalog::{Code, Failure, Scope, access, excerpt, nearest};
 use toolyard_common::bus::{BusError, Request};
 use toolyard_common::lifecycle::Backoff;
 use toolyard_proto::subjects::Executor;
 use toolyard_proto::v1::place_request::Target;
-use toolyard_proto::v1::{Empty, PlaceRequest, Placement};
+use toolyard_proto::v1::{Empty, PlaceRequest, Placement, Principal};
 use toolyard_proto::{DEFAULT_WORKSPACE, ExecutorId, OwnerId, SiteId};
 
 use crate::Service;
@@ -26,11 +26,12 @@ const WAIT_FOR_A_WORKER: Duration = Duration::from_millis(1500);
 const PING_LIMIT: Duration = Duration::from_millis(500);
 
 pub async fn place(service: Arc<Service>, request: Request<PlaceRequest>) -> Result<Placement> {
-    let owner = request.body.owner.parse()?;
+    let caller = request.body.principal.unwrap_or_default();
+    let owner = caller.id.parse()?;
     let workspace = match request.body.target {
         Some(Target::HostSite(site)) => service.place_host_seat(owner, &site).await?,
-        Some(Target::Workspace(name)) => service.place_workspace(owner, &name).await?,
-        None => service.place_workspace(owner, DEFAULT_WORKSPACE).await?,
+        Some(Target::Workspace(name)) => service.place_workspace(&caller, &name).await?,
+        None => service.place_workspace(&caller, DEFAULT_WORKSPACE).await?,
     };
     Ok(Placement {
         site: workspace.site.to_string(),
@@ -40,57 +41,66 @@ pub async fn place(service: Arc<Service>, request: Request<PlaceRequest>) -> Res
 }
 
 impl Service {
+    /// The caller's workspace of that name or, for OWNER/NAME, one that is shared with them.
+    pub async fn find_workspace(&self, caller: &Principal, name: &str) -> Result<Option<WorkspaceRow>> {
+        let id = caller.id.parse()?;
+        let (owner_name, name) = name.rsplit_once('/').unwrap_or((&caller.name, name));
+        if owner_name.eq_ignore_ascii_case(&caller.name) {
+            return Ok(self.store.workspace(id, false, name).await?);
+        }
+        let mut shared = self.store.shared_with(id, &access::grantees(caller)).await?.into_iter();
+        Ok(shared.find(|workspace| workspace.name == name && workspace.owner_name.eq_ignore_ascii_case(owner_name)))
+    }
+
     /// The workspace, held by a living executor. `default` is made on first use.
-    pub async fn place_workspace(&self, owner: OwnerId, name: &str) -> Result<WorkspaceRow> {
-        if let Some(workspace) = self.store.workspace(owner, false, name).await? {
+    pub async fn place_workspace(&self, caller: &Principal, name: &str) -> Result<WorkspaceRow> {
+        let owner = caller.id.parse()?;
+        if let Some(workspace) = self.find_workspace(caller, name).await? {
+            if workspace.owner != owner {
+                self.store.record_guest(workspace.id, owner, &access::grantees(caller)).await?;
+            }
             return self.with_living_holder(workspace).await;
         }
         if name != DEFAULT_WORKSPACE {
             return Err(self.no_such_workspace(owner, name).await?.into());
         }
-        self.create_workspace(owner, name, None, None).await
+        self.create_workspace(caller, name, None, None).await
     }
 
-    /// On the least crowded site that offers the profile and is not draining. Returns the existing workspace if the
-    /// name is taken.
+    /// On the least crowded site that offers the profile, or one that the caller may use, and is not draining. Returns
+    /// the existing workspace if the name is taken.
     pub async fn create_workspace(
         &self,
-        owner: OwnerId,
+        caller: &Principal,
         name: &str,
         profile: Option<&str>,
         site: Option<&str>,
     ) -> Result<WorkspaceRow> {
-        let is_wanted = |executor: &ExecutorRow| {
-            site.is_none_or(|site| executor.site.as_str() == site)
-                && profile.is_none_or(|profile| executor.facts.profiles.iter().any(|offered| offered == profile))
+        let (owner, wanted) = (caller.id.parse()?, Wanted { caller, profile, site });
+        let suits = |executor: &ExecutorRow| wanted.profile_at(executor).is_some() && !executor.draining;
+        // A caller who is refused by their role is told so at once, without the wait for a worker.
+        let online = self.living_executors(|_| true).await?;
+        if !online.iter().any(suits) && online.iter().any(|executor| wanted.offers(executor).next().is_some()) {
+            return Err(wanted.why_not(&online).into());
+        }
+        let Some(executor) = self.await_executor(suits).await? else {
+            return Err(wanted.why_not(&self.living_executors(|_| true).await?).into());
         };
-        let Some(executor) = self.await_executor(|executor| is_wanted(executor) && !executor.draining).await? else {
-            let online = self.living_executors(|_| true).await?;
-            if let Some(draining) = online.iter().find(|executor| is_wanted(executor)) {
-                return Err(site_draining(&draining.site).into());
-            }
-            let mut offers: Vec<_> = online
-                .iter()
-                .map(|executor| format!("{} ({})", executor.site, executor.facts.profiles.join(", ")))
-                .collect();
-            offers.dedup();
-            return Err(match offers.as_slice() {
-                [] => no_worker("No worker is online"),
-                _ => Failure::new(
-                    Code::NoWorker,
-                    format!(
-                        "No site online has that name and profile. The sites and their profiles are: {}.",
-                        offers.join("; ")
-                    ),
-                ),
-            }
-            .into());
-        };
-        let profile = profile.or(executor.facts.profiles.first().map(String::as_str)).unwrap_or_default();
+        let profile = wanted.profile_at(&executor).unwrap_or_default();
         Ok(self
             .store
             .create_workspace(NewWorkspace { owner, host_seat: false, name, profile, executor: &executor })
             .await?)
+    }
+
+    /// Whether a tool of this scope may work in the workspace. A job's executor does not know who its caller was.
+    pub async fn check_access(&self, caller: &Principal, workspace: &WorkspaceRow, scope: Scope) -> Result<()> {
+        access::may_use(caller, &workspace.message(), scope)?;
+        let Err(refusal) = access::may_use_host(caller, scope) else { return Ok(()) };
+        let isolates = |executor: &ExecutorRow| {
+            executor.id == workspace.executor && executor.facts.isolated_profiles.contains(&workspace.profile)
+        };
+        if self.store.executors().await?.iter().any(isolates) { Ok(()) } else { Err(refusal.into()) }
     }
 
     /// With no site named: the site of the owner's default workspace, or else the first that allows host tools.
@@ -186,6 +196,58 @@ impl Service {
 
     async fn ping(&self, site: &SiteId, executor: ExecutorId) -> std::result::Result<Empty, BusError> {
         self.bus.request_within(PING_LIMIT, Executor(site, executor).ping(), &Empty {}).await
+    }
+}
+
+/// What a new workspace must be.
+struct Wanted<'a> {
+    caller: &'a Principal,
+    profile: Option<&'a str>,
+    site: Option<&'a str>,
+}
+
+impl Wanted<'_> {
+    fn offers<'a>(&self, executor: &'a ExecutorRow) -> impl Iterator<Item = &'a str> {
+        let is_the_site = self.site.is_none_or(|site| executor.site.as_str() == site);
+        let profiles = executor.facts.profiles.iter().map(String::as_str);
+        profiles.filter(move |offered| is_the_site && self.profile.is_none_or(|profile| profile == *offered))
+    }
+
+    fn allows(&self, executor: &ExecutorRow, profile: &str) -> std::result::Result<(), Failure> {
+        access::may_use_profile(self.caller, profile)?;
+        if executor.facts.isolated_profiles.iter().any(|isolated| isolated == profile) {
+            return Ok(());
+        }
+        access::may_use_host(self.caller, Scope::Read).or_else(|_| access::may_use_host(self.caller, Scope::Exec))
+    }
+
+    /// The site's default comes first.
+    fn profile_at<'a>(&self, executor: &'a ExecutorRow) -> Option<&'a str> {
+        self.offers(executor).find(|profile| self.allows(executor, profile).is_ok())
+    }
+
+    fn why_not(&self, online: &[ExecutorRow]) -> Failure {
+        if let Some(draining) = online.iter().find(|executor| self.profile_at(executor).is_some()) {
+            return site_draining(&draining.site);
+        }
+        let refusals = online.iter().flat_map(|executor| self.offers(executor).map(|name| self.allows(executor, name)));
+        // A missing scope first, since the caller may be able to mend that.
+        if let Some(refusal) =
+            refusals.filter_map(std::result::Result::err).min_by_key(|why| !why.is(Code::ScopeRequired))
+        {
+            return refusal;
+        }
+        let mut offers: Vec<_> = online
+            .iter()
+            .map(|executor| format!("{} ({})", executor.site, executor.facts.profiles.join(", ")))
+            .collect();
+        offers.dedup();
+        if offers.is_empty() {
+            return no_worker("No worker is online");
+        }
+        let offers = offers.join("; ");
+        let message = format!("No site online has that name and profile. The sites and their profiles are: {offers}.");
+        Failure::new(Code::NoWorker, message)
     }
 }
 

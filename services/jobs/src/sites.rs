@@ -46,8 +46,9 @@ pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Resul
 pub async fn create_job(service: Arc<Service>, request: Request<CreateJobRequest>) -> Result<Empty> {
     let workspace = held(&service, &holder(&request, request.body.hold.as_ref())?).await?;
     let spec = request.body.spec.unwrap_or_default();
+    let owner = service.store.owner_of_promoted(&workspace, &spec.owner).await?;
     service
-        .enqueue(&NewJob { interactive: true, ..NewJob::new(&workspace, &request.body.job_id.parse()?, &spec) })
+        .enqueue(&NewJob { interactive: true, ..NewJob::new(owner, &workspace, &request.body.job_id.parse()?, &spec) })
         .await?;
     Ok(Empty {})
 }
@@ -58,13 +59,13 @@ pub async fn claim(service: Arc<Service>, request: Request<ClaimRequest>) -> Res
     let id: JobId = job_id.parse()?;
     if let Some(job) = promoted {
         let (workspace, spec) = (held(&service, &holder).await?, job.spec.clone().unwrap_or_default());
-        service.store.register_promoted(NewJob::new(&workspace, &id, &spec), &job).await?;
+        let owner = service.store.owner_of_promoted(&workspace, &spec.owner).await?;
+        service.store.register_promoted(NewJob::new(owner, &workspace, &id, &spec), &job).await?;
     }
     let Some((owner, reply)) = service.store.claim(&holder, &id, &store_id, seat.as_ref()).await? else {
         // The executor stops a job that it is told has ended, so that must be certain.
         let workspace = held(&service, &holder).await?;
-        let job = service.store.job(workspace.owner, &id).await?;
-        let has_ended = job.is_none_or(|job| job.status.is_final() || job.workspace_id != Some(workspace.id));
+        let has_ended = !service.store.is_unfinished(workspace.id, &id).await?;
         return Ok(ClaimReply { progress: has_ended.then(ended), spec: None });
     };
     service.announce_start(owner, &id).await;

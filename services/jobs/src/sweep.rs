@@ -56,5 +56,5 @@ async fn sweep(service: &Service, healthy_for: Duration) -> Result<()> {
         tracing::warn!(%owner, job = %id, "a job's lease or its time in the queue ran out");
         service.announce_change(owner, &id).await;
     }
-    Ok(())
+    service.cancel_unwelcome_jobs().await.map(drop)
 }

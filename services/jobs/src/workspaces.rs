@@ -46,7 +46,11 @@ impl Service {
                 Failure::new(Code::WorkspaceBusy, format!("Unfinished jobs in {name:?}: {count}. {advice}")).into()
             );
         }
-        let files_are_gone = match self.with_living_holder(workspace).await {
+        self.destroy_workspace(workspace, force).await
+    }
+
+    pub async fn destroy_workspace(&self, workspace: WorkspaceRow, force: bool) -> Result<bool> {
+        let files_are_gone = match self.with_living_holder(workspace.clone()).await {
             Ok(workspace) => {
                 let request = DeleteWorkspace { hold: workspace.message().hold, force };
                 let subject = Executor(&workspace.site, workspace.executor).delete();
@@ -62,9 +66,13 @@ impl Service {
             Err(Error::Refused(failure)) if failure.is(Code::NoWorker) && force => false,
             Err(error) => return Err(error),
         };
+        self.forget_workspace(&workspace).await?;
+        Ok(files_are_gone)
+    }
+
+    pub async fn forget_workspace(&self, workspace: &WorkspaceRow) -> Result<()> {
         let unstarted =
             Failure::new(Code::Cancelled, "Its workspace was deleted before it started.").outcome(Ending::Cancelled);
-        self.store.delete_workspace(id, &unstarted).await?;
-        Ok(files_are_gone)
+        Ok(self.store.delete_workspace(workspace.id, &unstarted).await?)
     }
 }

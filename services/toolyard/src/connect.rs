@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use anyhow::Result;
 use serde_json::json;
-use toolyard_common::settings::{Secret, Settings};
+use toolyard_common::settings::{AuthMode, Secret, Settings};
 use toolyard_gateway::Listening;
 
 use crate::ownership::{Owner, TokenSource};
@@ -17,6 +17,13 @@ pub fn run(settings: &Settings) -> Result<()> {
     };
     let server =
         Owner::of(settings).unwrap_or_else(|| Owner::with(settings, format!("http://{host}:{}/mcp", settings.port)));
+    if server.token == TokenSource::Personal {
+        return crate::print(&format!(
+            "URL: {}\n\n{}",
+            mcp_url(settings, &server),
+            client_settings(settings, &server, None)
+        ));
+    }
     let (url, token) = (mcp_url(settings, &server), server.token(settings)?);
     let token = token.as_ref().map(Secret::expose);
     crate::print(&format!(
@@ -29,8 +36,8 @@ pub fn run(settings: &Settings) -> Result<()> {
 /// What a server prints once it is ready. The token is shown only to a terminal: anything else is someone's log.
 pub fn banner(settings: &Settings, listening: &Listening) -> String {
     let local = format!("{}mcp", listening.local_url);
-    let is_hidden = listening.token.is_some() && !std::io::stdout().is_terminal();
-    let token = listening.token.as_ref().map(|token| if is_hidden { "<token>" } else { token.expose() });
+    let is_hidden = listening.token().is_some() && !std::io::stdout().is_terminal();
+    let token = listening.token().map(|token| if is_hidden { "<token>" } else { token.expose() });
     let token_note = match (is_hidden, &settings.token) {
         (false, _) => String::new(),
         (true, Some(_)) => "<token> is TOOLYARD_TOKEN; `toolyard connect` prints these settings with it.\n".to_owned(),
@@ -39,9 +46,21 @@ pub fn banner(settings: &Settings, listening: &Listening) -> String {
             settings.token_file().display()
         ),
     };
+    let (who, provider_note) = match settings.auth_mode {
+        AuthMode::Oidc => {
+            let callback = mcp_url(settings, &Owner::with(settings, local.clone()));
+            let note = format!(
+                "The provider must allow the redirect URI {}/oauth/callback.\n",
+                callback.trim_end_matches("/mcp")
+            );
+            ("has the mcp:host scopes", note)
+        }
+        AuthMode::CloudflareAccess => ("has the mcp:host scopes", String::new()),
+        _ => ("can connect", String::new()),
+    };
     format!(
-        "Toolyard is ready at {local}\n\n{}\n{token_note}\
-         The host back end is for trusted people: whoever can connect runs commands as the worker's user.\n",
+        "Toolyard is ready at {local}\n\n{}\n{token_note}{provider_note}\
+         The host back end is for trusted people: whoever {who} runs commands as the worker's user.\n",
         client_settings(settings, &Owner::with(settings, local.clone()), token)
     )
 }
@@ -74,13 +93,20 @@ fn client_settings(settings: &Settings, server: &Owner, token: Option<&str>) -> 
     }
     let program = std::env::current_exe().map_or("toolyard".into(), |path| path.to_string_lossy().into_owned());
     let over_stdio = json!({ "command": program, "args": ["stdio"], "env": environment });
+    let last = if server.token == TokenSource::Personal {
+        format!("ChatGPT and Claude (add a connector; each person then signs in):\n  {url}")
+    } else {
+        format!(
+            "Claude Desktop and other stdio clients on this machine:\n  {}",
+            json!({ "mcpServers": { "toolyard": over_stdio } })
+        )
+    };
     format!(
         "Claude Code:\n  claude mcp add --transport http toolyard {url}{header}\n\n\
          VS Code (mcp.json):\n  {}\n\n\
          Cursor and other clients that cap the number of tools (mcp.json):\n  {}\n\n\
-         Claude Desktop and other stdio clients on this machine:\n  {}\n",
+         {last}\n",
         json!({ "servers": { "toolyard": over_http(url) } }),
         json!({ "mcpServers": { "toolyard": over_http(&format!("{url}/core")) } }),
-        json!({ "mcpServers": { "toolyard": over_stdio } }),
     )
 }

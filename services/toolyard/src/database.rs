@@ -29,7 +29,6 @@ pub fn options(url: &Secret) -> Result<PgConnectOptions> {
 
 /// Migrates, and returns the pool.
 pub async fn open(options: PgConnectOptions) -> Result<PgPool> {
-    let options = options.application_name("toolyard");
     let mut connection = first_connection(&options).await?;
     connection.execute("SET search_path = toolyard").await?;
     // The migrator takes an advisory lock, so replicas that start together take turns. Migrations only add, so
@@ -38,12 +37,17 @@ pub async fn open(options: PgConnectOptions) -> Result<PgPool> {
     migrator.set_ignore_missing(true).create_schema(SCHEMA);
     migrator.run(&mut connection).await.context("cannot migrate the database")?;
     connection.close().await?;
+    Ok(pool(options))
+}
+
+/// Of a database that has been migrated.
+pub fn pool(options: PgConnectOptions) -> PgPool {
     let pool = PgPoolOptions::new().max_connections(8).acquire_timeout(Duration::from_secs(2));
     let pool = pool.after_connect(|connection, _| Box::pin(async move { connection.execute(SESSION).await.map(drop) }));
     let pool = pool.test_before_acquire(false).before_acquire(|connection, use_so_far| {
         Box::pin(async move { Ok(use_so_far.idle_for < TRUSTED_FOR || connection.ping().await.is_ok()) })
     });
-    Ok(pool.connect_lazy_with(options))
+    pool.connect_lazy_with(options.application_name("toolyard"))
 }
 
 async fn first_connection(options: &PgConnectOptions) -> Result<PgConnection> {

@@ -41,7 +41,7 @@ enum Command {
     Stdio,
     /// Print the URL, the token and settings for common clients
     Connect,
-    /// Run the MCP endpoint alone (needs NATS_URL)
+    /// Run the MCP endpoint alone (needs NATS_URL and DATABASE_URL)
     Gateway,
     /// Run the job service alone (needs NATS_URL and DATABASE_URL)
     Jobs,
@@ -52,7 +52,20 @@ enum Command {
     /// List, add and drain the machines that hold workspaces
     #[command(subcommand)]
     Site(operator::sites::SiteCommand),
-    /// List and prune workspaces
+    /// Make, list and revoke API tokens, and end clients' connections
+    #[command(subcommand)]
+    Token(operator::team::TokenCommand),
+    /// List, disable and delete people and services
+    #[command(subcommand)]
+    User(operator::team::UserCommand),
+    /// Rotate the key that signs sign-ins
+    #[command(subcommand)]
+    Key(operator::team::KeyCommand),
+    /// Show or export the audit trail
+    Audit(operator::audit::AuditCommand),
+    /// Sum up the audit trail
+    Usage(operator::audit::UsageCommand),
+    /// List, prune and transfer workspaces
     #[command(subcommand)]
     Workspace(operator::workspaces::WorkspaceCommand),
     /// Write the users and permissions for a NATS of your own, and print each service's NATS_URL
@@ -63,6 +76,8 @@ enum Command {
     },
     /// Print the reference of tools
     Tools,
+    /// Print the reference of HTTP routes
+    Routes,
     /// Print the reference of settings
     Settings,
     /// Run inside a workspace. An executor starts this
@@ -85,16 +100,18 @@ fn main() -> ExitCode {
         Command::Jobs => with_settings(roles::jobs),
         Command::Executor => with_settings(roles::executor),
         Command::Migrate => with_settings(roles::migrate),
-        Command::Site(command) => {
-            with_settings(async |settings, stop| interruptible(stop, operator::sites::run(&settings, command)).await)
-        }
-        Command::Workspace(command) => with_settings(async |settings, stop| {
-            interruptible(stop, operator::workspaces::run(&settings, command)).await
-        }),
+        Command::Site(command) => operate(command, operator::sites::run),
+        Command::Workspace(command) => operate(command, operator::workspaces::run),
+        Command::Token(command) => operate(command, operator::team::token),
+        Command::User(command) => operate(command, operator::team::user),
+        Command::Key(command) => operate(command, operator::team::key),
+        Command::Audit(command) => operate(command, operator::audit::audit),
+        Command::Usage(command) => operate(command, operator::audit::usage),
         Command::NatsUsers { server } => {
             with_settings(async |settings, _| operator::sites::nats_users(&settings, server))
         }
         Command::Tools => print(&toolyard_catalog::reference_page()),
+        Command::Routes => print(&toolyard_gateway::reference_page()),
         Command::Settings => print(&settings::reference_page()),
         Command::Runner { state_dir, build } => toolyard_runner::run(&state_dir, build),
     };
@@ -118,8 +135,11 @@ fn with_settings(command: impl AsyncFnOnce(Arc<Settings>, CancellationToken) -> 
     done
 }
 
-async fn interruptible(stop: CancellationToken, work: impl Future<Output = Result<()>>) -> Result<()> {
-    stop.run_until_cancelled(work).await.context("interrupted")?
+/// Runs one of the operator's commands.
+fn operate<C>(command: C, run: impl AsyncFnOnce(&Settings, C) -> Result<()>) -> Result<()> {
+    with_settings(async |settings, stop| {
+        stop.run_until_cancelled(run(&settings, command)).await.context("interrupted")?
+    })
 }
 
 /// A reader that has gone, such as `head`, is no error.

@@ -66,6 +66,8 @@ pub enum TokenSource {
     None,
     File,
     Setting,
+    /// Each client signs in, or has an API token.
+    Personal,
 }
 
 impl Owner {
@@ -76,8 +78,9 @@ impl Owner {
     pub fn with(settings: &Settings, url: String) -> Self {
         let token = match (settings.auth_mode, &settings.token) {
             (AuthMode::None, _) => TokenSource::None,
-            (_, Some(_)) => TokenSource::Setting,
-            (_, None) => TokenSource::File,
+            (AuthMode::Token, Some(_)) => TokenSource::Setting,
+            (AuthMode::Token, None) => TokenSource::File,
+            _ => TokenSource::Personal,
         };
         Self { url, workspace_path: settings.host_workspace_path.clone(), host_exec: settings.host_exec, token }
     }
@@ -86,6 +89,9 @@ impl Owner {
         match self.token {
             TokenSource::None => Ok(None),
             TokenSource::File => toolyard_gateway::stored_token(settings).map(Some),
+            TokenSource::Personal => settings.token.clone().map(Some).context(
+                "the server has no shared token; make one with `toolyard token create`, and set TOOLYARD_TOKEN to it here",
+            ),
             TokenSource::Setting => settings
                 .token
                 .clone()

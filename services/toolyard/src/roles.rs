@@ -17,7 +17,8 @@ pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result
     let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("gateway")).await?;
     let listening = Listening::open(settings.clone()).await?;
     let banner = connect::banner(&settings, &listening);
-    let gateway = listening.serve(bus).await?;
+    let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
+    let gateway = listening.serve(bus, pool).await?;
     crate::print(&banner)?;
     stop.cancelled().await;
     gateway.stop().await;

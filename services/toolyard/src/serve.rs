@@ -65,7 +65,8 @@ impl Server {
                     .await
                     .map(|(options, process)| (options, Some(process)))?,
             };
-            anyhow::Ok((database::open(options).await?, process))
+            // A pool each, so that a flood of wrong tokens cannot keep a lease from being renewed.
+            anyhow::Ok(([database::open(options.clone()).await?, database::pool(options)], process))
         };
         let nats = async {
             if let Some(url) = &settings.nats_url {
@@ -79,16 +80,17 @@ impl Server {
             let (address, process) = private::nats::start(&settings, &programs).await?;
             Ok(([nats_users::JOBS, nats_users::GATEWAY, &site].map(|name| users.url(name, &address)), Some(process)))
         };
-        let ((pool, postgres), ([jobs_url, gateway_url, site_url], nats)) = tokio::try_join!(postgres, nats)?;
+        let (([jobs_pool, gateway_pool], postgres), ([jobs_url, gateway_url, site_url], nats)) =
+            tokio::try_join!(postgres, nats)?;
 
         let jobs_bus = Bus::connect(&settings, &jobs_url, Role::Service(nats_users::JOBS)).await?;
-        let jobs = Jobs::start(settings.clone(), jobs_bus, pool).await?;
+        let jobs = Jobs::start(settings.clone(), jobs_bus, jobs_pool).await?;
         let gateway_bus = Bus::connect(&settings, &gateway_url, Role::Service(nats_users::GATEWAY)).await?;
         let executor = Executor::start(settings.clone(), &site_url).await?;
         // Before the gateway answers anyone, so that the first call finds a worker.
         executor.registered().await?;
         let url = listening.local_url.join("mcp")?;
-        let gateway = listening.serve(gateway_bus).await?;
+        let gateway = listening.serve(gateway_bus, gateway_pool).await?;
         ownership.announce(&settings, url.into());
         Ok(Self {
             gateway,

@@ -73,7 +73,8 @@ impl Cluster {
             ];
             let process = match parts[0] {
                 Part::Gateway(_) => {
-                    let (process, client) = folder.gateway(&settings);
+                    let database_url = Postgres::url_at(to_postgres.insert(Proxy::to(postgres.port).await).port);
+                    let (process, client) = folder.gateway(&database_url, &settings);
                     clients.push(client);
                     process
                 }
@@ -158,12 +159,12 @@ impl Cluster {
     /// The lines that jobs have appended to their workspace's ledger.
     pub fn ledger(&self) -> Vec<String> {
         let ledger = |site: &str| {
-            let owner = std::fs::read_dir(self.folder.join(&format!("site-{site}/workspaces")))
+            let workspace = std::fs::read_dir(self.folder.join(&format!("site-{site}/workspaces")))
                 .unwrap()
                 .next()
                 .unwrap()
                 .unwrap();
-            std::fs::read_to_string(owner.path().join(site).join("ledger")).unwrap_or_default()
+            std::fs::read_to_string(workspace.path().join("ledger")).unwrap_or_default()
         };
         SITES.map(ledger).concat().lines().map(String::from).collect()
     }

@@ -166,7 +166,7 @@ async fn hanging_up_cancels_the_command() {
 #[tokio::test]
 async fn a_cancel_notice_at_another_replica_ends_only_that_clients_request() {
     let fleet = Fleet::start(&[]).await;
-    let (_replica, other) = fleet.folder.gateway(&fleet.settings());
+    let (_replica, other) = fleet.another_gateway(&[]).await;
     other.await_workers(1).await;
     let client = &fleet.client;
     let session = async || {

@@ -2,19 +2,15 @@
 
 use futures::StreamExt;
 use futures::future::join_all;
-use serde_json::{Value, json};
-use toolyard_common::bus::{Bus, Role};
-use toolyard_common::settings::Settings;
+use serde_json::json;
 use toolyard_e2e::{Fleet, Server, until};
-use toolyard_proto::v1::{Principal, ToolCall};
-use toolyard_proto::{CallId, OwnerId, subjects, unix_ms};
 
 use crate::{UNTIL_GO, assert_has};
 
 #[tokio::test]
 async fn of_fifty_racing_puts_one_wins_and_fifty_racing_submits_make_one_job() {
     let fleet = Fleet::start(&[]).await;
-    let (_gateway, other) = fleet.folder.gateway(&fleet.settings());
+    let (_gateway, other) = fleet.another_gateway(&[]).await;
     let jobs = fleet.folder.jobs(&fleet.postgres.url(), &fleet.settings());
     other.await_workers(1).await;
     until("the second job service", async || jobs.log().contains("ready")).await;
@@ -90,33 +86,14 @@ async fn under_constant_foreground_load_a_job_starts_once_it_has_aged() {
     }
 }
 
-/// Calls the job service as a gateway would for another principal, which no token can be yet.
-struct Colleague(Bus);
-
-impl Colleague {
-    async fn join(fleet: &Fleet) -> Self {
-        let settings =
-            Settings::load_from(&[("NATS_URL".to_owned(), fleet.nats.url())].into(), fleet.folder.path()).unwrap();
-        Self(Bus::connect(&settings, settings.nats_url.as_ref().unwrap(), Role::Service("gateway")).await.unwrap())
-    }
-
-    async fn call(&self, tool: &str, arguments: Value) -> Value {
-        let call = ToolCall {
-            id: CallId::random().to_string(),
-            principal: Some(Principal { id: OwnerId::of("test", "colleague").to_string(), scopes: Vec::new() }),
-            tool: tool.to_owned(),
-            arguments: arguments.to_string().into(),
-            sent_unix_ms: unix_ms(),
-            deadline_unix_ms: unix_ms() + 60_000,
-            ..ToolCall::default()
-        };
-        serde_json::from_slice(&self.0.request(subjects::jobs_call(), &call).await.unwrap().data).unwrap()
-    }
-}
-
 #[tokio::test]
 async fn one_owners_five_hundred_jobs_do_not_starve_anothers_one() {
-    let fleet = Fleet::start(&[("MCP_EXEC_MAX_CONCURRENT", "3"), ("MCP_BACKGROUND_PRIORITY_AGE_MS", "0")]).await;
+    let fleet = Fleet::start(&[
+        ("MCP_EXEC_MAX_CONCURRENT", "3"),
+        ("MCP_BACKGROUND_PRIORITY_AGE_MS", "0"),
+        ("TOOLYARD_DEFAULT_ROLE", "admin"),
+    ])
+    .await;
     let (client, order) = (&fleet.client, fleet.folder.join("order"));
     let first =
         json!({ "command": format!("{UNTIL_GO}; echo first >> {order:?}; sleep 1"), "resource_class": "light" });
@@ -124,41 +101,14 @@ async fn one_owners_five_hundred_jobs_do_not_starve_anothers_one() {
         .take(500)
         .for_each_concurrent(8, async |()| drop(client.ok("devbox_exec_start", first.clone()).await))
         .await;
-    let colleague = Colleague::join(&fleet).await;
-    let job =
-        colleague.call("devbox_exec_start", json!({ "command": format!("echo colleague >> {order:?}") })).await["id"]
-            .take();
+    let colleague = fleet.client_of(&["colleague@example.com"]).await;
+    let job = colleague.start_job(&format!("echo colleague >> {order:?}")).await;
     until("both owners' jobs to be queued", async || {
         client.ok("devbox_status", json!({})).await.data()["execution"]["global_queued"] == 499
     })
     .await;
     client.write("go", "").await;
-    assert_has!(colleague.call("devbox_job_status", json!({ "job_id": job, "wait_seconds": 50 })).await, { "status": "succeeded" });
+    assert_has!(colleague.finished(&job).await, { "status": "succeeded" });
     let place = std::fs::read_to_string(&order).unwrap().lines().position(|line| line == "colleague").unwrap();
     assert!(place <= 4, "it ran after {place} of the 500");
-}
-
-#[tokio::test]
-async fn owners_share_no_job_receipt_checkpoint_or_workspace() {
-    let fleet = Fleet::start(&[]).await;
-    let (client, colleague) = (&fleet.client, Colleague::join(&fleet).await);
-    let own = client.start_job("touch mine").await;
-    let named = client.submit("o", "echo mine").await.job_id();
-    client.ok("devbox_task_put", json!({ "task_id": "t", "expected_revision": 0, "state": 1 })).await;
-    client.ok("devbox_workspace", json!({ "action": "create", "name": "mine" })).await;
-    client.finished(&own).await;
-
-    for tool in ["devbox_job_status", "devbox_job_logs", "devbox_job_cancel"] {
-        assert_has!(colleague.call(tool, json!({ "job_id": own })).await, { "code": "JOB_NOT_FOUND" });
-    }
-    assert_has!(colleague.call("devbox_job_list", json!({})).await, { "jobs": [] });
-    assert_has!(colleague.call("devbox_task_get", json!({ "task_id": "t" })).await, { "exists": false });
-    assert_has!(colleague.call("devbox_workspace_list", json!({})).await, { "workspaces": [] });
-    assert_has!(colleague.call("devbox_exec_start", json!({ "command": "true", "workspace": "mine" })).await, { "code": "WORKSPACE_NOT_FOUND" });
-    let same_names = json!({ "task_id": "t", "operation_id": "o", "command": "ls; echo theirs" });
-    assert_has!(colleague.call("devbox_job_submit", same_names).await, { "id": named, "replayed": false });
-    colleague.call("devbox_job_status", json!({ "job_id": named, "wait_seconds": 50 })).await;
-    assert_has!(colleague.call("devbox_job_logs", json!({ "job_id": named })).await, { "stdout": "theirs\n" });
-    client.finished(&named).await;
-    assert_has!(client.logs(&named).await, { "stdout": "mine\n" });
 }

@@ -227,7 +227,7 @@ async fn one_sites_credentials_can_neither_read_nor_answer_anothers_calls() {
     let real = |url: &str| url.replace("SERVER", &format!("127.0.0.1:{}", nats.port));
     let (a, b, gateway_url) = (real(&sites[0]), real(&sites[1]), real(&url_after(&services, "gateway")));
     let _jobs = folder.jobs(&postgres.url(), &[("NATS_URL", &real(&url_after(&services, "jobs")))]);
-    let (_gateway, client) = folder.gateway(&[("NATS_URL", &gateway_url)]);
+    let (_gateway, client) = folder.gateway(&postgres.url(), &[("NATS_URL", &gateway_url)]);
     let _executor = folder.executor("a", &[("NATS_URL", &a)]);
     client.await_workers(1).await;
 

@@ -178,7 +178,7 @@ async fn it_works_as_an_ordinary_user_and_in_a_deep_folder() {
 
 #[tokio::test]
 async fn the_generated_pages_are_current() {
-    for page in ["tools", "settings"] {
+    for page in ["tools", "settings", "routes"] {
         let generated = String::from_utf8(Folder::default().run(&[page], &[]).await.stdout).unwrap();
         let committed = fs::read_to_string(repository().join(format!("docs/{page}.md"))).unwrap();
         assert!(generated.len() > 1000 && generated == committed, "run `toolyard {page} > docs/{page}.md`");

@@ -25,6 +25,16 @@ const NAME: &str = "^[a-z0-9_-]+$";
 pub enum WorkspaceAction {
     Create,
     Delete,
+    Share,
+    Unshare,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Sharing {
+    #[default]
+    Read,
+    Write,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -39,6 +49,11 @@ pub struct ManageWorkspace {
     pub profile: Option<String>,
     /// Default: a suitable site with room.
     pub site: Option<String>,
+    /// For share and unshare: an e-mail address, group:NAME or service:NAME.
+    #[schemars(length(max = 300))]
+    pub with: Option<String>,
+    /// For share: write also allows commands. Default: read.
+    pub access: Option<Sharing>,
     #[serde(flatten)]
     pub forcible: Forcible,
 }

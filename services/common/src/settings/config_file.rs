@@ -1,6 +1,7 @@
 //! `toolyard.toml`: the settings that have structure.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,6 +15,22 @@ pub struct ConfigFile {
     default_profile: Option<String>,
     #[serde(default)]
     profiles: BTreeMap<String, Profile>,
+    #[serde(default)]
+    pub roles: BTreeMap<String, Role>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Role {
+    #[serde(default)]
+    pub people: Vec<String>,
+    #[serde(default)]
+    pub groups: Vec<String>,
+    pub scopes: Option<Vec<String>>,
+    pub profiles: Option<Vec<String>>,
+    pub max_workspaces: Option<NonZeroU32>,
+    pub max_jobs: Option<NonZeroU32>,
+    pub calls_per_minute: Option<NonZeroU32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -42,14 +42,15 @@ macro_rules! settings {
     };
 }
 
-const DAY_MS: u64 = 86_400_000;
+const DAY: u64 = 86_400;
+const DAY_MS: u64 = DAY * 1000;
 
 settings! {
     "Installation" {
         /// Holds the token, the host site's workspaces and the private Postgres and NATS. Unset:
         /// `$XDG_DATA_HOME/toolyard`, or `~/.local/share/toolyard`.
         "TOOLYARD_DATA_DIR" = "" => data_dir: PathBuf = data_dir;
-        /// The file of profiles. Unset: `toolyard.toml` in the current folder, if there is one.
+        /// The file of profiles and roles. Unset: `toolyard.toml` in the current folder, if there is one.
         "TOOLYARD_CONFIG" = "" => config_path: Option<PathBuf> = optional(path);
         /// Postgres 13 or newer. Toolyard keeps its tables in a schema named `toolyard`. Unset: `serve` runs a
         /// private one.
@@ -87,17 +88,14 @@ settings! {
         "PORT" = "8100" => port: u16 = number(0..=65535);
         /// The address that clients use, when there is a proxy or tunnel in front. Its host and origin are allowed.
         "PUBLIC_BASE_URL" = "" => public_base_url: Option<Url> = optional(base_url);
-        /// `token` (a bearer token) or `none` (anyone who can connect).
-        "MCP_AUTH_MODE" = "token" => auth_mode: AuthMode =
-            choice(&[("token", AuthMode::Token), ("none", AuthMode::None)]);
-        /// The bearer token. Unset: one is made at the first start and kept in the data directory.
-        "TOOLYARD_TOKEN" = "" => token: Option<Secret> = optional(token);
-        /// Lets `MCP_AUTH_MODE=none` be used with a public URL or an address other than loopback.
-        "TOOLYARD_ALLOW_UNAUTHENTICATED" = "false" => allow_unauthenticated: bool = flag;
         /// `Host` names to accept besides loopback, `HOST` and the public URL's.
         "TOOLYARD_ALLOWED_HOSTS" = "" => allowed_hosts: Vec<String> = list(host_name);
-        /// `Origin` values to accept besides the server's own.
+        /// `Origin` values to accept besides the server's own. Pages there may call it from a browser.
         "TOOLYARD_ALLOWED_ORIGINS" = "" => allowed_origins: Vec<Url> = list(http_url);
+        /// In the `none` mode, lets pages of the next setting's origins call this server from a browser on this machine.
+        "ENABLE_GATEWAY_BRIDGE" = "true" => bridge: bool = flag;
+        /// See the previous setting.
+        "GATEWAY_BRIDGE_ORIGINS" = "https://chatgpt.com,https://chat.openai.com" => bridge_origins: Vec<Url> = list(http_url);
         /// The toolsets that `/mcp` lists. Unset: all but the aliases.
         "TOOLYARD_TOOLSETS" = "" => toolsets: Vec<String> = list(name);
         /// No call is held longer: a wait returns as timed out and a command becomes a job. 0 turns this off.
@@ -115,6 +113,77 @@ settings! {
         /// For `toolyard stdio`: the MCP URL of a server to use. Unset: the server of the data directory, started
         /// if need be.
         "TOOLYARD_URL" = "" => server_url: Option<Url> = optional(http_url);
+    }
+    "Sign-in" {
+        /// `token` (a bearer token), `oidc`, `cloudflare-access`, or one of the two that let anyone in: `demo-oauth`
+        /// and `none`.
+        "MCP_AUTH_MODE" = "token" => auth_mode: AuthMode = choice(&AuthMode::NAMED);
+        /// The operator's bearer token in the `token` mode. Unset: one is made at the first start and kept in the data
+        /// directory. In other modes only `toolyard stdio` reads it, as the API token to send.
+        "TOOLYARD_TOKEN" = "" => token: Option<Secret> = optional(token);
+        /// Lets `demo-oauth` and `none` be used with a public URL or an address other than loopback.
+        "TOOLYARD_ALLOW_UNAUTHENTICATED" = "false" => allow_unauthenticated: bool = flag;
+        /// The OpenID provider, exactly as it names itself, such as `https://accounts.google.com`.
+        "TOOLYARD_OIDC_ISSUER" = "" => oidc_issuer: Option<String> = optional(issuer);
+        /// Toolyard's client id at the provider.
+        "TOOLYARD_OIDC_CLIENT_ID" = "" => oidc_client_id: Option<String> = optional(text);
+        /// Its secret. Unset: Toolyard is a public client.
+        "TOOLYARD_OIDC_CLIENT_SECRET" = "" => oidc_client_secret: Option<Secret> = optional(secret);
+        /// The scopes to ask the provider for. Unset: `openid email profile`, and `groups` if it offers that.
+        "TOOLYARD_OIDC_SCOPES" = "" => oidc_scopes: Vec<String> = list(text);
+        /// The claim that lists a person's groups. Dots lead into nested claims, as in `realm_access.roles`.
+        "TOOLYARD_GROUPS_CLAIM" = "groups" => groups_claim: String = text;
+        /// Only people with a verified e-mail address in one of these domains may sign in. Unset: whoever the provider
+        /// lets through.
+        "TOOLYARD_ALLOWED_EMAIL_DOMAINS" = "" => email_domains: Vec<String> = list(email_domain);
+        /// The Access team, such as `https://example.cloudflareaccess.com`.
+        "CLOUDFLARE_ACCESS_TEAM_DOMAIN" = "" => access_team: Option<String> = optional(team_domain);
+        /// The Access application's AUD tag, or several.
+        "CLOUDFLARE_ACCESS_AUD" = "" => access_audiences: Vec<String> = list(text);
+        /// Where the team's keys are. Unset: `/cdn-cgi/access/certs` on the team domain.
+        "CLOUDFLARE_ACCESS_JWKS_URL" = "" => access_keys_url: Option<Url> = optional(secure_url);
+        /// `true` if Access is the authorisation server. Its assertion is then checked on every request, and Toolyard's
+        /// own OAuth is off.
+        "TOOLYARD_ACCESS_MANAGED_OAUTH" = "false" => access_managed_oauth: bool = flag;
+        /// Who has the `admin` role: e-mail addresses, `group:NAME` or `service:NAME`.
+        "TOOLYARD_ADMINS" = "" => admins: Vec<String> = members;
+        /// The role of those whom no role names. `none` refuses them.
+        "TOOLYARD_DEFAULT_ROLE" = "member" => default_role: String = name;
+        /// This long after a person signed in, their tokens stop until the provider has been asked again.
+        "TOOLYARD_MAX_LOGIN_AGE" = "7d" => max_login_age: Duration = span(1..=3650 * DAY);
+    }
+    "OAuth" {
+        /// How long an access token lasts.
+        "TOOLYARD_ACCESS_TOKEN_LIFETIME" = "1h" => access_token_lifetime: Duration = span(1..=DAY);
+        /// For this long after a refresh, the replaced refresh token still works. Any later use ends the connection.
+        "TOOLYARD_REFRESH_GRACE" = "30s" => refresh_grace: Duration = span(0..=300);
+        /// How many registered clients are kept. One that is in use is never dropped to make room.
+        "MCP_OAUTH_MAX_CLIENTS" = "10000" => max_clients: u32 = number(1..=1_000_000);
+        /// Requests to the sign-in pages that one address may make in a minute, at each gateway. It may register a
+        /// quarter as many clients.
+        "TOOLYARD_SIGN_IN_RATE" = "120" => sign_in_rate: u32 = number(1..=1_000_000);
+        /// The header in which a proxy in front gives the client's address, such as `X-Forwarded-For` (its last entry)
+        /// or `CF-Connecting-IP`. Unset: the address of the connection counts.
+        "TOOLYARD_CLIENT_ADDRESS_HEADER" = "" => address_header: Option<String> = optional(name);
+        /// Whether a client's id may be the URL of its metadata. Turn it off if the gateway cannot reach the internet
+        /// directly; clients then register instead.
+        "TOOLYARD_CLIENT_DOCUMENTS" = "true" => client_documents: bool = flag;
+        /// Redirect URIs to accept although they are neither HTTPS nor loopback.
+        "TOOLYARD_APP_REDIRECTS" = "cursor://anysphere.cursor-mcp/oauth/callback" => app_redirects: Vec<Url> = list(any_url);
+        /// Lets `PUBLIC_BASE_URL` be plain HTTP beyond loopback, which shows tokens to the network.
+        "MCP_DANGEROUSLY_ALLOW_INSECURE_ISSUER_URL" = "false" => allow_insecure_issuer: bool = flag;
+        /// Hosts that may be fetched from at a client's word although their address is not public.
+        "TOOLYARD_INTERNAL_HOSTS" = "" => internal_hosts: Vec<String> = list(host_name);
+        /// A PEM file of authorities to trust for outgoing HTTPS, besides the system's.
+        "TOOLYARD_CA_FILE" = "" => ca_file: Option<PathBuf> = optional(file);
+    }
+    "Audit" {
+        /// Whether calls, refusals and sign-ins are recorded.
+        "TOOLYARD_AUDIT" = "true" => audit: bool = flag;
+        /// How long an entry is kept.
+        "TOOLYARD_AUDIT_RETENTION" = "90d" => audit_retention: Duration = span(1..=36_500 * DAY);
+        /// The memory in which a gateway holds entries while Postgres is down. When it is full, calls are refused.
+        "TOOLYARD_AUDIT_BUFFER" = "64mb" => audit_buffer: u64 = size(65_536..=1 << 34);
     }
     "Worker" {
         /// The site's id. Unset: made from the host name at the first start and kept in the data directory.
@@ -175,11 +244,11 @@ settings! {
     "Jobs" {
         /// A job that has waited this long to start fails.
         "MCP_BACKGROUND_QUEUE_TIMEOUT_MS" = "86400000" => background_queue_timeout: Duration = millis(1..=30 * DAY_MS);
-        /// Unfinished jobs that one owner may have.
+        /// Unfinished jobs that one owner may have, unless their role says otherwise.
         "MCP_JOB_MAX_ACTIVE_RUNNERS" = "1000" => max_active_jobs: u32 = number(1..=100_000);
         /// Unfinished jobs that one task may have. Unset: as many as its owner.
         "MCP_JOB_MAX_RUNNERS_PER_TASK" = "" => max_jobs_per_task: Option<u32> = optional(number(1..=100_000));
-        /// Workspaces that one owner may have.
+        /// Workspaces that one owner may have, unless their role says otherwise.
         "TOOLYARD_MAX_WORKSPACES" = "50" => max_workspaces: u32 = number(1..=1000);
         /// Each stream of a job's log is complete up to this size times one more than the next setting. Past that,
         /// its head and its last mebibyte are kept.
@@ -216,9 +285,6 @@ pub(super) const OLDER_NAMES: &[(&str, &str)] = &[("ENABLE_WINDOWS_HOST_EXEC", "
 /// Devbox settings that get a warning.
 pub(super) const WITHOUT_EFFECT: &[&str] = &[
     "ALLOW_WINDOWS_HOST_EXEC_UAC",
-    "CLOUDFLARE_ACCESS_AUD",
-    "CLOUDFLARE_ACCESS_JWKS_URL",
-    "CLOUDFLARE_ACCESS_TEAM_DOMAIN",
     "DEVBOX_AUTO_START",
     "DEVBOX_COMPUTER_USE_PIPE",
     "DEVBOX_COMPUTER_USE_X11",
@@ -230,14 +296,10 @@ pub(super) const WITHOUT_EFFECT: &[&str] = &[
     "DEVBOX_TMP_VOLUME_NAME",
     "DEVBOX_WORKSPACE_PATH",
     "DOCKER_COMMAND_TIMEOUT_MS",
-    "ENABLE_GATEWAY_BRIDGE",
-    "GATEWAY_BRIDGE_ORIGINS",
     "GUARDIAN_HOST_PRESSURE_SAMPLE_MS",
     "HOST_SEARCH_BACKEND",
-    "MCP_DANGEROUSLY_ALLOW_INSECURE_ISSUER_URL",
     "MCP_EXEC_SLOT_ROOT",
     "MCP_JOBS_ROOT",
-    "MCP_OAUTH_MAX_CLIENTS",
     "MCP_RESPONSE_DEADLINE_MS",
     "MCP_RESPONSE_MAX_BYTES",
     "MCP_STATE_BACKEND",

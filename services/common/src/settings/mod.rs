@@ -6,33 +6,20 @@ mod declared;
 mod env_file;
 mod parse;
 mod reference;
+mod sign_in;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use self::config_file::{Backend, ConfigFile, Profile};
+pub use self::config_file::{Backend, ConfigFile, Profile, Role};
 pub use self::declared::Settings;
 use self::declared::{DECLARED, OLDER_NAMES, WITHOUT_EFFECT};
+pub use self::parse::span;
 pub use self::reference::reference_page;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AuthMode {
-    Token,
-    None,
-}
-
-impl AuthMode {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Token => "token",
-            Self::None => "none",
-        }
-    }
-}
+pub use self::sign_in::AuthMode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogFormat {
@@ -96,19 +83,6 @@ impl Settings {
         settings.context("the settings are invalid")
     }
 
-    /// The checks that concern only a process that listens for clients.
-    pub fn check_exposure(&self) -> Result<()> {
-        if self.auth_mode == AuthMode::None && !self.allow_unauthenticated {
-            let loopback = self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
-            let advice = "Use MCP_AUTH_MODE=token, or set TOOLYARD_ALLOW_UNAUTHENTICATED=true if something in front \
-                          of this server does the checking";
-            let danger = "MCP_AUTH_MODE=none lets anyone run commands";
-            ensure!(loopback, "{danger}, and HOST={} is not a loopback address. {advice}", self.host);
-            ensure!(self.public_base_url.is_none(), "{danger}, and PUBLIC_BASE_URL is set. {advice}");
-        }
-        Ok(())
-    }
-
     /// The most text that a command's stream, a listing or a search puts in a reply.
     pub fn output_ceiling(&self) -> u64 {
         self.max_command_output_chars.min(self.max_text_output_chars)
@@ -159,7 +133,9 @@ impl Sources {
         });
         let problem = match parse(value) {
             Ok(parsed) => return Some(parsed),
-            Err(expected) if name.contains("TOKEN") || name.contains("_URL") => format!("{name} must be {expected}"),
+            Err(expected) if name.ends_with("TOKEN") || name.ends_with("SECRET") || name.contains("_URL") => {
+                format!("{name} must be {expected}")
+            }
             Err(expected) => format!("{name} must be {expected}, not {value:?}"),
         };
         self.errors.push(format!("{origin}: {problem}"));

@@ -164,3 +164,64 @@ pub fn nats_url(text: &str) -> Parsed<Secret> {
 pub fn site(text: &str) -> Parsed<toolyard_proto::SiteId> {
     text.parse().map_err(|_| "1 to 63 lower-case letters, digits and hyphens".to_owned())
 }
+
+/// A length of time such as `90s`, `15m`, `12h` or `7d`.
+pub fn span(seconds: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<Duration> {
+    move |text| {
+        let text = text.to_ascii_lowercase();
+        let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+        let scale = match unit.trim() {
+            "" if digits == "0" => Some(0),
+            "s" => Some(1),
+            "m" | "min" => Some(60),
+            "h" => Some(3600),
+            "d" => Some(86_400),
+            _ => None,
+        };
+        let length = digits.parse::<u64>().ok().zip(scale).and_then(|(count, scale)| count.checked_mul(scale));
+        let (least, most) = (seconds.start(), seconds.end());
+        let most = if most % 86_400 == 0 { format!("{}d", most / 86_400) } else { format!("{most}s") };
+        let length = length.filter(|length| seconds.contains(length)).map(Duration::from_secs);
+        length.ok_or_else(|| format!("a time with its unit (s, m, h or d), from {least}s to {most}"))
+    }
+}
+
+pub fn any_url(text: &str) -> Parsed<Url> {
+    Url::parse(text).map_err(|_| "a URL".to_owned())
+}
+
+pub fn secure_url(text: &str) -> Parsed<Url> {
+    http_url(text).ok().filter(crate::http::is_secure).ok_or_else(|| "an https URL".to_owned())
+}
+
+/// Kept as text, since issuers are compared byte for byte. People also paste the URL of the discovery document.
+pub fn issuer(text: &str) -> Parsed<String> {
+    secure_url(text).map(|_| text.trim_end_matches("/.well-known/openid-configuration").to_owned())
+}
+
+pub fn team_domain(text: &str) -> Parsed<String> {
+    let url = match text {
+        _ if text.contains("://") => text.to_owned(),
+        _ if text.contains('.') => format!("https://{text}"),
+        team => format!("https://{team}.cloudflareaccess.com"),
+    };
+    secure_url(&url).map(|url| url.origin().ascii_serialization())
+}
+
+pub fn email_domain(text: &str) -> Parsed<String> {
+    host_name(text.trim_start_matches('@')).map_err(|_| "a domain such as example.com".to_owned())
+}
+
+/// Split only at commas, because a group's name may have spaces.
+pub fn members(text: &str) -> Parsed<Vec<String>> {
+    let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
+    let member = |item| {
+        toolyard_proto::member_name(item)
+            .ok_or("a comma-separated list of e-mail addresses, group:NAME and service:NAME")
+    };
+    Ok(items.map(member).collect::<Result<_, _>>()?)
+}
+
+pub fn secret(text: &str) -> Parsed<Secret> {
+    Ok(Secret::new(text))
+}

@@ -75,7 +75,7 @@ impl Host {
         } else if workspace.is_operators_default() {
             self.settings.main_folder()
         } else {
-            self.settings.data_dir.join("workspaces").join(&workspace.owner).join(&workspace.name)
+            self.settings.data_dir.join("workspaces").join(&workspace.folder)
         }
     }
 
@@ -107,6 +107,10 @@ impl Host {
 impl Backend for Host {
     fn name(&self) -> &'static str {
         "host"
+    }
+
+    fn isolates(&self) -> bool {
+        false
     }
 
     fn build(&self) -> &str {
@@ -182,7 +186,7 @@ impl Backend for Host {
     async fn destroy(&self, workspace: &Workspace) -> Result<()> {
         let (folder, state) = (self.folder(workspace), self.state_dir(workspace));
         ensure!(
-            folder.starts_with(self.settings.data_dir.join("workspaces")),
+            folder.parent().is_some_and(|parent| parent.starts_with(self.settings.data_dir.join("workspaces"))),
             "{} is not Toolyard's own",
             folder.display()
         );

@@ -21,6 +21,9 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
 pub trait Backend: Send + Sync {
     fn name(&self) -> &'static str;
 
+    /// Whether a workspace is kept apart from the host and from other workspaces.
+    fn isolates(&self) -> bool;
+
     /// The build that new runners have. An idle runner of another is replaced.
     fn build(&self) -> &str;
 
@@ -63,6 +66,10 @@ impl Backends {
         let profile_names = profiles.iter().map(|(name, _)| name.clone()).collect();
         let runtimes = profiles.into_iter().map(|(name, profile)| (name, runtime(profile))).collect();
         Ok(Self { host, profile_names, runtimes })
+    }
+
+    pub fn isolated_profiles(&self) -> Vec<String> {
+        self.runtimes.iter().filter(|(_, runtime)| runtime.backend.isolates()).map(|(name, _)| name.clone()).collect()
     }
 
     pub fn runtime(&self, workspace: &Workspace) -> Option<Runtime> {

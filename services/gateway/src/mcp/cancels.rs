@@ -1,5 +1,6 @@
 //! `notifications/cancelled`. It arrives in a request of its own, perhaps at another replica, so it is passed to
-//! all of them. It can only ever name a request of the same caller and client.
+//! all of them. It can only ever name a request of the same caller and client. Disabling a principal cancels all
+//! of theirs.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use toolyard_common::bus::Bus;
 use toolyard_common::lifecycle::Tasks;
 use toolyard_proto::subjects;
-use toolyard_proto::v1::CancelCall;
+use toolyard_proto::v1::{CancelCall, Revocations};
 use uuid::Uuid;
 
 use super::Visit;
@@ -37,6 +38,17 @@ impl Cancels {
             }
         };
         cancels.bus.listen(tasks, subjects::request_cancelled(), cancel).await?;
+        let listener = cancels.clone();
+        let dismiss = move |news: Revocations| {
+            let in_progress = listener.in_progress.lock();
+            let is_theirs = |key: &String| !news.disabled.is_empty() && key.starts_with(&news.disabled);
+            in_progress
+                .iter()
+                .filter(|(key, _)| is_theirs(key))
+                .flat_map(|(_, tokens)| tokens)
+                .for_each(CancellationToken::cancel);
+        };
+        cancels.bus.listen(tasks, subjects::revocations(), dismiss).await?;
         Ok(cancels)
     }
 
@@ -70,5 +82,9 @@ impl Drop for Cancellable<'_> {
 
 /// Hashed, so that its size is not the client's to choose.
 fn key(visit: &Visit, request_id: &Value) -> String {
-    format!("{}/{}", visit.caller.id, Uuid::new_v5(&Uuid::nil(), format!("{request_id} {}", visit.client).as_bytes()))
+    format!(
+        "{}/{}",
+        visit.caller.principal.id,
+        Uuid::new_v5(&Uuid::nil(), format!("{request_id} {}", visit.client).as_bytes())
+    )
 }

@@ -14,7 +14,8 @@ use toolyard_common::VERSION;
 use super::cancels::Cancels;
 use super::{Visit, tasks};
 use crate::Service;
-use crate::dispatch::Call;
+use crate::audit::{Entry, Kind};
+use crate::calls::Call;
 
 const INSTRUCTIONS: &str = "\
 Toolyard gives you a persistent workspace with a shell and files. Relative paths start at its folder.
@@ -68,7 +69,7 @@ impl ServerHandler for Handler {
         let visit = visit(&context)?;
         let toolsets = visit.toolset.as_ref().map_or(self.service.toolsets.as_slice(), std::slice::from_ref);
         let listed = self.service.catalog.definitions().iter().filter(|definition| {
-            definition.tool.scope.is_in(&visit.caller.scopes)
+            visit.caller.scopes.covers(definition.tool.scope)
                 && toolsets.iter().any(|toolset| definition.is_in(*toolset))
         });
         let tools = listed.filter_map(|definition| self.get_tool(definition.name)).collect();
@@ -81,9 +82,11 @@ impl ServerHandler for Handler {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let (visit, catalog) = (visit(&context)?, &self.service.catalog);
-        let definition = catalog
-            .get(&request.name)
-            .ok_or_else(|| ErrorData::invalid_params(catalog.unknown_tool(&request.name), None))?;
+        let Some(definition) = catalog.get(&request.name) else {
+            let entry = Entry::new(Kind::Refusal, &request.name, "unknown_tool");
+            self.service.audit.record_stranger(entry.by(&visit.caller).at_address(visit.address));
+            return Err(ErrorData::invalid_params(catalog.unknown_tool(&request.name), None));
+        };
         let cancellable = self.cancels.register(visit, &context.id.clone().into_json_value(), &context.ct);
         let traceparent =
             context.meta.get("traceparent").and_then(|value| value.as_str()).filter(|value| value.len() <= 128);
@@ -92,6 +95,8 @@ impl ServerHandler for Handler {
         let task_shape = takes_tasks.then(|| command::output_shape(definition, &arguments)).flatten();
         let call = Call {
             caller: &visit.caller,
+            address: visit.address,
+            step_up: &visit.step_up,
             definition,
             arguments,
             traceparent: traceparent.unwrap_or_default().to_owned(),
@@ -106,7 +111,7 @@ impl ServerHandler for Handler {
             return Err(ErrorData::new(REQUEST_CANCELLED, "The request was cancelled.", None));
         }
         if let Some(shape) = task_shape
-            && let Some(task) = tasks::create(&self.service, &visit.caller, &reply, shape).await
+            && let Some(task) = tasks::create(&self.service, &visit.caller.principal, &reply, shape).await
         {
             return Ok(CallToolResponse::Task(CreateTaskResult::new(task)));
         }
@@ -118,7 +123,7 @@ impl ServerHandler for Handler {
         request: GetTaskParams,
         context: RequestContext<RoleServer>,
     ) -> Result<GetTaskResult, ErrorData> {
-        tasks::get(&self.service, &visit(&context)?.caller, request.task_id).await.map(GetTaskResult::new)
+        tasks::get(&self.service, visit(&context)?, request.task_id).await.map(GetTaskResult::new)
     }
 
     /// No task asks for input, so there is nothing to pass on.
@@ -127,7 +132,7 @@ impl ServerHandler for Handler {
         request: UpdateTaskParams,
         context: RequestContext<RoleServer>,
     ) -> Result<(), ErrorData> {
-        tasks::look_up(&self.service, &visit(&context)?.caller, &request.task_id, false).await.map(drop)
+        tasks::look_up(&self.service, visit(&context)?, "tasks/update", &request.task_id).await.map(drop)
     }
 
     async fn cancel_task(
@@ -135,7 +140,7 @@ impl ServerHandler for Handler {
         request: CancelTaskParams,
         context: RequestContext<RoleServer>,
     ) -> Result<(), ErrorData> {
-        tasks::look_up(&self.service, &visit(&context)?.caller, &request.task_id, true).await.map(drop)
+        tasks::look_up(&self.service, visit(&context)?, tasks::CANCEL, &request.task_id).await.map(drop)
     }
 
     async fn read_resource(

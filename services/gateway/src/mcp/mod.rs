@@ -7,11 +7,11 @@ mod handler;
 pub mod stdio;
 mod tasks;
 
-use std::sync::Arc;
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures::future::join_all;
@@ -23,14 +23,15 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use toolyard_catalog::Toolset;
+use toolyard_catalog::{Scopes, Toolset};
 use toolyard_common::lifecycle::Tasks;
-use toolyard_proto::v1::Principal;
 
 use self::body::Rejection;
 use self::cancels::Cancels;
 use self::handler::Handler;
 use crate::Service;
+use crate::identity::Caller;
+use crate::web::challenges;
 
 const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
 const PROTOCOL_VERSION: HeaderName = HeaderName::from_static("mcp-protocol-version");
@@ -42,7 +43,10 @@ const MAX_BATCH: usize = 32;
 /// What the handler needs to know of the HTTP request.
 #[derive(Clone)]
 struct Visit {
-    caller: Principal,
+    caller: Arc<Caller>,
+    address: IpAddr,
+    /// Set by a call that the caller's role would allow with these scopes. A handler cannot set a status itself.
+    step_up: Arc<OnceLock<Scopes>>,
     toolset: Option<Toolset>,
     /// Tells apart clients of one caller, whose request ids may be the same.
     client: String,
@@ -82,12 +86,25 @@ impl Endpoint {
         })
     }
 
-    pub async fn post(&self, caller: Principal, toolset: Option<Toolset>, request: Request) -> Response {
-        let (mut parts, body) = request.into_parts();
+    pub async fn post(
+        &self,
+        caller: Arc<Caller>,
+        address: IpAddr,
+        toolset: Option<Toolset>,
+        mut parts: Parts,
+        body: Body,
+    ) -> Response {
         let answer = async {
             let may_stream = body::negotiate(&mut parts.headers)?;
             let json = body::read(&parts.headers, body, self.service.settings.body_limit).await?;
-            let visit = Visit { caller, toolset, client: client_of(&parts.headers), may_stream };
+            let visit = Visit {
+                caller,
+                address,
+                step_up: Arc::default(),
+                toolset,
+                client: client_of(&parts.headers),
+                may_stream,
+            };
             if json.trim_ascii_start().starts_with(b"[") {
                 Box::pin(self.batch(&parts, Visit { may_stream: false, ..visit }, &json)).await
             } else {
@@ -111,6 +128,10 @@ impl Endpoint {
             self.cancels.announce(&visit, &params["requestId"]).await;
         }
         let opens_session = method == "initialize";
+        // Only a token with less than its role can be refused for want of a scope that it could get.
+        let caller = &visit.caller;
+        let may_step_up = caller.client.uses_oauth && caller.scopes != caller.role_scopes;
+        let step_up = may_step_up.then(|| (visit.step_up.clone(), challenges::pointer(&self.service, &parts)));
         parts.extensions.insert(visit);
         let mut response =
             self.rmcp.handle(http::Request::from_parts(parts, Full::new(json.clone()))).await.map(Body::new);
@@ -119,6 +140,11 @@ impl Endpoint {
             // rmcp words some refusals as plain text, which clients do not show.
             let cause = response.into_body().collect().await.map(|body| body.to_bytes()).unwrap_or_default();
             return Err(body::explain(&json, &String::from_utf8_lossy(&cause)));
+        }
+        if let Some((needed, pointer)) = step_up.filter(|_| is_json)
+            && let Some(needed) = needed.get()
+        {
+            challenges::insufficient_scope(&mut response, &pointer, *needed);
         }
         if opens_session && response.status().is_success() {
             // Nothing is stored under it and no request needs it. It only labels the client's cancels.

@@ -1,18 +1,22 @@
 //! The tasks extension. A task is a job: for a client that declares the extension, a command that becomes a job is
 //! answered as a task, whose result is what the call would have returned.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use rmcp::ErrorData;
 use rmcp::model::{DetailedTask, Task, TaskPayload, TaskStatus};
 use serde_json::Value;
-use toolyard_catalog::{Code, Reply, timestamp};
+use toolyard_catalog::{Code, Failure, Reply, Scope, excerpt, timestamp};
 use toolyard_proto::v1::{JobView, Keep, OutputShape, Principal, ViewRequest};
 use toolyard_proto::{millis, subjects};
 
+use super::Visit;
 use super::handler::tool_result;
 use crate::Service;
+use crate::audit::{self, Entry, Kind};
 use crate::dispatch::jobs_failure;
+
+pub const CANCEL: &str = "tasks/cancel";
 
 const POLL_EVERY_MS: u64 = 1000;
 
@@ -34,8 +38,8 @@ pub async fn create(service: &Service, caller: &Principal, reply: &Reply, shape:
     Some(task(service, id, &view))
 }
 
-pub async fn get(service: &Service, caller: &Principal, id: String) -> Result<DetailedTask, ErrorData> {
-    let view = look_up(service, caller, &id, false).await?;
+pub(super) async fn get(service: &Service, visit: &Visit, id: String) -> Result<DetailedTask, ErrorData> {
+    let view = look_up(service, visit, "tasks/get", &id).await?;
     let task = task(service, id, &view);
     let payload = match view.result {
         None => TaskPayload::Working,
@@ -48,8 +52,30 @@ pub async fn get(service: &Service, caller: &Principal, id: String) -> Result<De
     Ok(DetailedTask::new(task, payload))
 }
 
-pub async fn look_up(service: &Service, caller: &Principal, id: &str, cancel: bool) -> Result<JobView, ErrorData> {
-    let unknown = || ErrorData::invalid_params("You have no such task.", None);
+/// Under the same scopes, rate and audit as the job tools.
+pub(super) async fn look_up(service: &Service, visit: &Visit, method: &str, id: &str) -> Result<JobView, ErrorData> {
+    let (caller, cancel, began) = (&visit.caller, method == CANCEL, Instant::now());
+    let scope = if cancel { Scope::Exec } else { Scope::Read };
+    let mut entry = Entry::new(Kind::Call, method, audit::OK).by(caller).at_address(visit.address);
+    entry.job = id.split('.').next().map(|job| excerpt(job, 100));
+    let answer = async {
+        service.admit_call(caller)?;
+        if !caller.scopes.covers(scope) {
+            return Err(service.lacks_scope(caller, method, scope, scope.into(), &visit.step_up));
+        }
+        view(service, &caller.principal, id, cancel).await
+    };
+    let answer = answer.await;
+    service.record_call(entry, began, answer.as_ref().err().map(|failure| (failure.code(), failure.message.as_str())));
+    answer.map_err(|failure| match failure {
+        _ if failure.is(Code::JobNotFound) => ErrorData::invalid_params("You have no such task.", None),
+        _ if failure.is(Code::ScopeRequired) => ErrorData::invalid_request(failure.message, None),
+        _ => ErrorData::internal_error(failure.message, None),
+    })
+}
+
+async fn view(service: &Service, caller: &Principal, id: &str, cancel: bool) -> Result<JobView, Failure> {
+    let unknown = || Failure::new(Code::JobNotFound, "You have no such task.");
     let [job_id, handle, keep, max_chars, max_lines] = id.splitn(5, '.').collect::<Vec<_>>()[..] else {
         return Err(unknown());
     };
@@ -60,10 +86,7 @@ pub async fn look_up(service: &Service, caller: &Principal, id: &str, cancel: bo
     let shape = Some(shape().filter(|_| !handle.is_empty()).ok_or_else(unknown)?);
     let request =
         ViewRequest { owner: caller.id.clone(), job_id: job_id.to_owned(), handle: handle.to_owned(), shape, cancel };
-    service.ask_jobs(subjects::view, &request).await.map_err(|error| match jobs_failure(error, true) {
-        failure if failure.is(Code::JobNotFound) => unknown(),
-        failure => ErrorData::internal_error(failure.message, None),
-    })
+    service.ask_jobs(subjects::view, &request).await.map_err(|error| jobs_failure(error, true))
 }
 
 fn task(service: &Service, id: String, view: &JobView) -> Task {

@@ -14,6 +14,7 @@ use toolyard_common::VERSION;
 
 use super::App;
 use crate::Service;
+use crate::oauth::metadata::RESOURCE_PATH;
 
 /// These routes need no token, so they must not be a way to load the database.
 const FRESH_FOR: Duration = Duration::from_millis(200);
@@ -42,11 +43,16 @@ pub async fn ready(State(app): State<Arc<App>>) -> (StatusCode, Json<JsonObject>
     (if ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(checks))
 }
 
-pub async fn describe(app: &App, is_trusted: bool) -> Json<JsonObject> {
+pub async fn describe(app: &App, is_trusted: bool, is_bridged: bool) -> Json<JsonObject> {
     let settings = &app.service.settings;
     let plain = |url: &url::Url| url.as_str().trim_end_matches('/').to_owned();
     let (local, public) = (plain(&app.service.local_url), settings.public_base_url.as_ref().map(plain));
     let base = public.as_ref().unwrap_or(&local);
+    let oauth = settings.serves_oauth().then(|| {
+        let metadata = format!("{base}{RESOURCE_PATH}");
+        object! { "issuer": base, "resourceMetadataUrl": metadata, "legacyResourceMetadataUrl": format!("{metadata}/mcp") }
+    });
+    let bridged = settings.bridge_origins.iter().filter(|_| is_bridged).map(|url| url.origin().ascii_serialization());
     let mut description = object! {
         "name": "Toolyard",
         "version": VERSION,
@@ -58,9 +64,9 @@ pub async fn describe(app: &App, is_trusted: bool) -> Json<JsonObject> {
         "local_base_url": local,
         "mcp_url": format!("{base}/mcp"),
         "root_mcp_url": format!("{base}/"),
-        "oauth": null,
+        "oauth": oauth,
         "notes": ["POST MCP messages to mcp_url. mcp_url/core lists only the core tools."],
-        "gateway_bridge": { "enabled": false, "origins": [], "private_network_access": false },
+        "gateway_bridge": { "enabled": is_bridged, "origins": bridged.collect::<Vec<_>>(), "private_network_access": is_bridged },
     };
     if is_trusted {
         description.extend(object! {

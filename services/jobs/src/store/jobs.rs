@@ -105,8 +105,9 @@ macro_rules! select_jobs {
                     j.child_pid, j.outcome, j.late_outcome, j.log_bytes, j.gap_start, j.gap_end,
                     j.created_at, j.started_at, j.completed_at,
                     (extract(epoch FROM now() - j.heartbeat_at) * 1000)::bigint AS heartbeat_age_ms,
-                    w.id AS workspace_id, CASE WHEN NOT w.host_seat THEN split_part(w.name, '/', 1) END AS workspace,
-                    w.site, w.executor
+                    CASE WHEN w.host_seat THEN NULL WHEN w.owner = j.owner THEN '' ELSE w.owner_name || '/' END
+                        || split_part(w.name, '/', 1) AS workspace,
+                    w.id AS workspace_id, w.site, w.executor
              FROM jobs j LEFT JOIN workspaces w ON w.id = j.workspace WHERE j.owner = ",
             $rest
         )

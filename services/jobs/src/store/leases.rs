@@ -25,7 +25,6 @@ pub struct Holder {
 struct Leased {
     seq: i64,
     owner: OwnerId,
-    workspace: Option<WorkspaceId>,
     status: Status,
     #[sqlx(flatten)]
     log: LogExtent,
@@ -66,9 +65,9 @@ impl Store {
                        store_id = CASE status WHEN 'queued' THEN $5 ELSE store_id END,
                        started_at = coalesce(started_at, now()), seat = coalesce(seat, $6), epoch = $4,
                        heartbeat_at = now(), lease_until_ms = (SELECT now_ms FROM lease_clock) + $7
-                   WHERE id = $2 AND owner = (SELECT owner FROM workspaces WHERE site = $1 AND id = $3 AND epoch = $4)
-                       AND workspace = $3 AND epoch <= $4 AND sort = 'command' AND status IN ('queued', 'running', 'cancel_requested')
-                   RETURNING seq, owner, workspace, status, log_bytes, gap_start, gap_end,
+                   WHERE id = $2 AND workspace = (SELECT id FROM workspaces WHERE site = $1 AND id = $3 AND epoch = $4)
+                       AND epoch <= $4 AND sort = 'command' AND status IN ('queued', 'running', 'cancel_requested')
+                   RETURNING seq, owner, status, log_bytes, gap_start, gap_end,
                        CASE WHEN store_id = $5 AND child_pid IS NULL THEN spec END AS startable_spec";
         let claim = sqlx::query_as(sql).bind(&holder.site).bind(id).bind(holder.workspace).bind(holder.epoch);
         let claim = claim.bind(super::comparable(store_id)).bind(seat.map(Seat::encode_to_vec)).bind(self.lease_ms);
@@ -81,6 +80,11 @@ impl Store {
                 },
             )
         }))
+    }
+
+    pub async fn is_unfinished(&self, workspace: WorkspaceId, id: &JobId) -> sqlx::Result<bool> {
+        let sql = "SELECT completed_at IS NULL FROM jobs WHERE workspace = $1 AND id = $2";
+        Ok(sqlx::query_scalar(sql).bind(workspace).bind(id).fetch_optional(&self.pool).await?.unwrap_or(false))
     }
 
     /// Commits the pieces of log and, if they complete it, the outcome. A late outcome is only noted.
@@ -103,12 +107,10 @@ impl Store {
             {
                 return Ok(Some(committed));
             }
-            let sql = "SELECT seq, owner, workspace, status, log_bytes, gap_start, gap_end FROM jobs
-                       WHERE id = $2 AND owner = (SELECT owner FROM workspaces WHERE site = $1 AND id = $3 AND epoch = $4)";
+            let sql = "SELECT seq, owner, status, log_bytes, gap_start, gap_end FROM jobs
+                       WHERE id = $2 AND workspace = (SELECT id FROM workspaces WHERE site = $1 AND id = $3 AND epoch = $4)";
             let job = sqlx::query_as(sql).bind(&holder.site).bind(id).bind(holder.workspace).bind(holder.epoch);
-            let job =
-                job.fetch_optional(&self.pool).await?.filter(|job: &Leased| job.workspace == Some(holder.workspace));
-            let Some(job) = job else { return Ok(None) };
+            let Some(job): Option<Leased> = job.fetch_optional(&self.pool).await? else { return Ok(None) };
             if job.status.is_final() {
                 let sql = "UPDATE jobs SET late_outcome = $2 WHERE seq = $1 AND late_outcome IS NULL AND outcome <> $2";
                 let late = report.outcome.as_ref().map(Outcome::encode_to_vec);
@@ -136,8 +138,8 @@ impl Store {
                            child_pid = coalesce(nullif($9, 0), child_pid), status = coalesce($10, status), outcome = $11,
                            heartbeat_at = now(), completed_at = CASE WHEN $10 IS NOT NULL THEN now() END,
                            lease_until_ms = CASE WHEN $10 IS NULL THEN (SELECT now_ms FROM lease_clock) + $12 END
-                       WHERE id = $2 AND owner = (SELECT owner FROM workspaces WHERE site = $1 AND id = $3 AND epoch = $4)
-                           AND workspace = $3 AND log_bytes = $5
+                       WHERE id = $2 AND workspace = (SELECT id FROM workspaces WHERE site = $1 AND id = $3 AND epoch = $4)
+                           AND log_bytes = $5
                            AND status IN ('queued', 'running', 'waiting', 'cancel_requested')
                        RETURNING seq, owner, status
                    ), added AS (
@@ -177,7 +179,7 @@ impl Store {
                        SELECT j.seq, j.workspace, j.id, j.status, j.resource_class, j.completed_at
                        FROM unnest($3, $4) AS key (workspace, id)
                        JOIN workspaces w ON w.id = key.workspace AND w.site = $1 AND w.executor = $2
-                       JOIN jobs j ON j.owner = w.owner AND j.id = key.id AND j.workspace = w.id
+                       JOIN jobs j ON j.id = key.id AND j.workspace = w.id
                    ), renewed AS (
                        UPDATE jobs SET heartbeat_at = now(), lease_until_ms = (SELECT now_ms FROM lease_clock) + $5
                        WHERE seq = ANY(ARRAY(

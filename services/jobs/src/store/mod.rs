@@ -5,6 +5,7 @@ mod checkpoints;
 mod jobs;
 mod leases;
 mod logs;
+mod owners;
 mod retention;
 mod sites;
 mod submit;

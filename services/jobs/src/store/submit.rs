@@ -15,11 +15,14 @@ use super::{Store, WorkspaceRow, comparable};
 const MAX_TITLE_CHARS: usize = 300;
 
 pub struct NewJob<'a> {
+    pub owner: OwnerId,
     pub workspace: &'a WorkspaceRow,
     pub id: &'a JobId,
     pub spec: &'a CommandSpec,
     pub interactive: bool,
     pub receipt: Option<&'a Receipt>,
+    /// How many unfinished jobs the owner's role allows.
+    pub max_jobs: Option<u32>,
 }
 
 #[derive(Default)]
@@ -41,14 +44,14 @@ pub enum Enqueued {
 }
 
 impl<'a> NewJob<'a> {
-    pub fn new(workspace: &'a WorkspaceRow, id: &'a JobId, spec: &'a CommandSpec) -> Self {
-        Self { workspace, id, spec, interactive: false, receipt: None }
+    pub fn new(owner: OwnerId, workspace: &'a WorkspaceRow, id: &'a JobId, spec: &'a CommandSpec) -> Self {
+        Self { owner, workspace, id, spec, interactive: false, receipt: None, max_jobs: None }
     }
 
     /// Binds `$1` to `$8`: owner, id, workspace, kind, spec, title, resource_class and read_only.
     fn insert(&self, sql: &'static str) -> Query<'a, Postgres, PgArguments> {
         sqlx::query(sql)
-            .bind(self.workspace.owner)
+            .bind(self.owner)
             .bind(self.id)
             .bind(self.workspace.id)
             .bind(command::mode(self.spec))
@@ -91,14 +94,14 @@ impl Store {
         let insert = insert.bind(task_id).bind(operation_id).bind(label.as_deref().map(comparable));
         let per_task = limits.max_jobs_per_task.unwrap_or(u32::MAX);
         let insert = insert
-            .bind(i64::from(limits.max_active_jobs))
+            .bind(i64::from(job.max_jobs.unwrap_or(limits.max_active_jobs)))
             .bind(i64::from(per_task))
             .bind(i64::from(limits.max_receipts));
         let row = insert.fetch_one(&self.pool).await?;
         Ok(match [row.try_get(0)?, row.try_get(1)?, row.try_get(2)?, row.try_get(3)?] {
             [true, ..] => Enqueued::Stored,
             [_, true, true, true] => Enqueued::Known,
-            _ if self.job(job.workspace.owner, job.id).await?.is_some() => Enqueued::Known,
+            _ if self.job(job.owner, job.id).await?.is_some() => Enqueued::Known,
             [_, false, ..] => Enqueued::OwnerIsFull,
             [_, _, false, _] => Enqueued::TaskIsFull,
             _ => Enqueued::ReceiptsAreFull,

@@ -7,7 +7,7 @@ use toolyard_proto::{ExecutorId, OwnerId, SiteId, WorkspaceId};
 
 use super::{ExecutorRow, Store, comparable, decode};
 
-#[derive(sqlx::FromRow)]
+#[derive(Clone, sqlx::FromRow)]
 pub struct WorkspaceRow {
     pub id: WorkspaceId,
     pub owner: OwnerId,
@@ -17,6 +17,10 @@ pub struct WorkspaceRow {
     pub site: SiteId,
     pub executor: ExecutorId,
     pub epoch: i64,
+    folder: String,
+    pub owner_name: String,
+    pub readers: Vec<String>,
+    pub writers: Vec<String>,
     pub description: String,
     pub last_used_at: DateTime<Utc>,
     pub idle_seconds: i64,
@@ -31,6 +35,7 @@ macro_rules! select_workspaces {
     ($condition:literal) => {
         concat!(
             "SELECT id, owner, host_seat, name, profile, site, executor, epoch, description, last_used_at, report,
+                    folder, owner_name, readers, writers,
                     greatest(extract(epoch FROM now() - last_used_at), 0)::bigint AS idle_seconds,
                     (SELECT draining FROM sites WHERE sites.id = site) AS draining,
                     (SELECT main_folder FROM sites WHERE sites.id = site) AS main_folder
@@ -52,7 +57,15 @@ impl WorkspaceRow {
             name: self.name.clone(),
             profile: self.profile.clone(),
             host_seat: self.host_seat,
+            folder: self.folder.clone(),
+            readers: self.readers.clone(),
+            writers: self.writers.clone(),
         }
+    }
+
+    /// What `caller` calls it.
+    pub fn name_for(&self, caller: OwnerId) -> String {
+        if caller == self.owner { self.name.clone() } else { format!("{}/{}", self.owner_name, self.name) }
     }
 }
 
@@ -86,6 +99,17 @@ impl Store {
     pub async fn named_workspaces(&self, owner: Option<OwnerId>) -> sqlx::Result<Vec<WorkspaceRow>> {
         let sql = select_workspaces!("NOT host_seat AND owner = coalesce($1, owner) ORDER BY last_used_at DESC, name");
         sqlx::query_as(sql).bind(owner).fetch_all(&self.pool).await
+    }
+
+    /// With its host seats.
+    pub async fn all_workspaces(&self, owner: OwnerId) -> sqlx::Result<Vec<WorkspaceRow>> {
+        sqlx::query_as(select_workspaces!("owner = $1 ORDER BY name")).bind(owner).fetch_all(&self.pool).await
+    }
+
+    /// Other owners' workspaces that are shared with one of `grantees`.
+    pub async fn shared_with(&self, guest: OwnerId, grantees: &[String]) -> sqlx::Result<Vec<WorkspaceRow>> {
+        let sql = select_workspaces!("(readers || writers) && $2 AND owner <> $1 ORDER BY last_used_at DESC, name");
+        sqlx::query_as(sql).bind(guest).bind(grantees).fetch_all(&self.pool).await
     }
 
     pub async fn unfinished_by_workspace(&self) -> sqlx::Result<std::collections::HashMap<WorkspaceId, i64>> {
@@ -125,8 +149,9 @@ impl Store {
 
     /// Returns the existing one if the name is taken.
     pub async fn create_workspace(&self, new: NewWorkspace<'_>) -> sqlx::Result<WorkspaceRow> {
-        let sql = "INSERT INTO workspaces (id, owner, host_seat, name, profile, site, executor, epoch)
-                   VALUES ($1, $2, $3, $4, $5, $6, $7, next_epoch(0)) ON CONFLICT DO NOTHING";
+        let sql = "INSERT INTO workspaces (id, owner, host_seat, name, profile, site, executor, epoch, folder)
+                   VALUES ($1, $2, $3, $4, $5, $6, $7, next_epoch(0), $4 || '-' || right($1::text, 12))
+                   ON CONFLICT DO NOTHING";
         let insert = sqlx::query(sql).bind(WorkspaceId::random()).bind(new.owner).bind(new.host_seat).bind(new.name);
         insert.bind(new.profile).bind(&new.executor.site).bind(new.executor.id).execute(&self.pool).await?;
         self.workspace(new.owner, new.host_seat, new.name).await?.ok_or(sqlx::Error::RowNotFound)

@@ -15,7 +15,7 @@ pub async fn list(service: &Service, call: &ToolCall) -> Result<Reply> {
     let (owner, args): (_, JobList) = (call.owner()?, arguments_of(call)?);
     let workspace = match args.workspace.as_deref() {
         None => None,
-        Some(name) => match service.store.workspace(owner, false, name).await? {
+        Some(name) => match service.find_workspace(call.caller(), name).await? {
             Some(workspace) => Some(workspace.id),
             // Not used yet, so its owner has no jobs in it.
             None if name == DEFAULT_WORKSPACE => Some(toolyard_proto::WorkspaceId::random()),

@@ -5,6 +5,7 @@ mod list;
 mod logs;
 mod record;
 mod result;
+mod sharing;
 mod start;
 mod status;
 mod workspaces;
@@ -16,6 +17,7 @@ use toolyard_proto::v1::ToolCall;
 use toolyard_proto::{JobId, OwnerId};
 
 pub use self::result::view;
+pub use self::status::request_cancel;
 use crate::Service;
 use crate::error::{Error, Result, answer_in_time};
 use crate::store::JobRow;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use toolyard_catalog::args::{InWorkspace, JobSubmit, Keyed};
-use toolyard_catalog::{Code, Failure, JsonObject, Reply, ToolId, arguments_of, command, object};
+use toolyard_catalog::{Code, Failure, JsonObject, Reply, Scope, ToolId, arguments_of, command, object};
 use toolyard_proto::JobId;
 use toolyard_proto::subjects::Executor;
 use toolyard_proto::v1::{CommandSpec, JobKey, JobNotice, ResourceClass, ToolCall};
@@ -113,6 +113,9 @@ impl Submission {
             receipt.label,
         ]);
         let receipt = Some(Receipt { fingerprint: sha256(&request), ..receipt });
+        // Two people's jobs can meet in one workspace, so their ids must differ. The operator's are Devbox's.
+        let caller = call.caller();
+        let names = if caller.is_operator() { names } else { &json!({ "owner": caller.id, "names": names }) };
         Ok(Self { id: JobId::derived(&sha256(names))?, workspace, spec, receipt })
     }
 
@@ -128,7 +131,9 @@ impl Submission {
 
     /// False if the id is taken.
     async fn store(&self, service: &Service, call: &ToolCall, interactive: bool) -> Result<bool> {
-        let workspace = service.place_workspace(call.owner()?, &self.workspace).await?;
+        let caller = call.caller();
+        let workspace = service.place_workspace(caller, &self.workspace).await?;
+        service.check_access(caller, &workspace, Scope::Exec).await?;
         if workspace.draining {
             return Err(command::site_draining(&workspace.site).into());
         }
@@ -137,8 +142,12 @@ impl Submission {
                 command::fits_disk(&self.spec, holder.facts.disk_pressure(), holder.facts.free_bytes)?;
             }
         }
-        let job =
-            NewJob { interactive, receipt: self.receipt.as_ref(), ..NewJob::new(&workspace, &self.id, &self.spec) };
+        let job = NewJob {
+            interactive,
+            receipt: self.receipt.as_ref(),
+            max_jobs: caller.max_jobs,
+            ..NewJob::new(call.owner()?, &workspace, &self.id, &self.spec)
+        };
         service.enqueue(&job).await
     }
 
@@ -204,11 +213,13 @@ impl Service {
             Enqueued::Stored => {}
             Enqueued::Known => return Ok(false),
             Enqueued::OwnerIsFull => {
+                let setting =
+                    if job.max_jobs.is_some() { "max_jobs of your role" } else { "MCP_JOB_MAX_ACTIVE_RUNNERS" };
                 return full(
                     Code::JobCapacity,
                     "unfinished jobs",
-                    limits.max_active_jobs,
-                    "MCP_JOB_MAX_ACTIVE_RUNNERS",
+                    job.max_jobs.unwrap_or(limits.max_active_jobs),
+                    setting,
                     wait,
                 );
             }

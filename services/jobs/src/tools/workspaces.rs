@@ -5,12 +5,12 @@ use std::time::{Duration, UNIX_EPOCH};
 use futures::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 use toolyard_catalog::args::{ManageWorkspace, WorkspaceAction};
-use toolyard_catalog::{Code, Failure, JsonObject, Reply, arguments_of, object, timestamp};
-use toolyard_proto::OwnerId;
-use toolyard_proto::v1::{Repository, ToolCall, WorkspaceReport};
+use toolyard_catalog::{Code, Failure, JsonObject, Reply, access, arguments_of, object, timestamp};
+use toolyard_proto::DEFAULT_WORKSPACE;
+use toolyard_proto::v1::{Principal, Repository, ToolCall, WorkspaceReport};
 
-use super::listed;
 use super::record::brief;
+use super::{listed, sharing};
 use crate::Service;
 use crate::error::Result;
 use crate::store::{JobFilter, WorkspaceRow};
@@ -24,8 +24,14 @@ pub async fn manage(service: &Service, call: &ToolCall) -> Result<Reply> {
     let (owner, args): (_, ManageWorkspace) = (call.owner()?, arguments_of(call)?);
     let (name, existing) = (&args.name, service.store.workspace(owner, false, &args.name).await?);
     match (args.action, existing) {
-        (WorkspaceAction::Create, existing) => create(service, owner, &args, existing).await,
-        (WorkspaceAction::Delete, None) => Err(service.no_such_workspace(owner, name).await?.into()),
+        (WorkspaceAction::Create, existing) => create(service, call.caller(), &args, existing).await,
+        (WorkspaceAction::Share, None) if name == DEFAULT_WORKSPACE => {
+            sharing::change(service, call.caller(), &service.place_workspace(call.caller(), name).await?, &args).await
+        }
+        (_, None) => Err(service.no_such_workspace(owner, name).await?.into()),
+        (WorkspaceAction::Share | WorkspaceAction::Unshare, Some(workspace)) => {
+            sharing::change(service, call.caller(), &workspace, &args).await
+        }
         (WorkspaceAction::Delete, Some(workspace)) => {
             let files_deleted = service.delete_workspace(workspace, args.forcible.force).await?;
             let files = if files_deleted { " with its files" } else { ", but its site is offline and keeps the files" };
@@ -37,19 +43,21 @@ pub async fn manage(service: &Service, call: &ToolCall) -> Result<Reply> {
 
 async fn create(
     service: &Service,
-    owner: OwnerId,
+    caller: &Principal,
     args: &ManageWorkspace,
     existing: Option<WorkspaceRow>,
 ) -> Result<Reply> {
     let (name, profile, site) = (&args.name, args.profile.as_deref(), args.site.as_deref());
-    let (is_new, limit) = (existing.is_none(), service.settings.max_workspaces);
-    if is_new && service.store.named_workspaces(Some(owner)).await?.len() >= limit as usize {
-        let message = format!("You have {limit} workspaces, the limit (TOOLYARD_MAX_WORKSPACES). Delete one first.");
+    let (is_new, limit) = (existing.is_none(), caller.max_workspaces.unwrap_or(service.settings.max_workspaces));
+    if is_new && service.store.named_workspaces(Some(caller.id.parse()?)).await?.len() >= limit as usize {
+        let setting =
+            if caller.max_workspaces.is_some() { "max_workspaces of your role" } else { "TOOLYARD_MAX_WORKSPACES" };
+        let message = format!("You have {limit} workspaces, the limit ({setting}). Delete one first.");
         return Err(Failure::new(Code::WorkspaceCapacity, message).into());
     }
     let mut workspace = match existing {
         Some(workspace) => workspace,
-        None => service.create_workspace(owner, name, profile, site).await?,
+        None => service.create_workspace(caller, name, profile, site).await?,
     };
     if profile.is_some_and(|profile| profile != workspace.profile)
         || site.is_some_and(|site| site != workspace.site.as_str())
@@ -70,24 +78,27 @@ async fn create(
 
 pub async fn list(service: &Service, call: &ToolCall) -> Result<Reply> {
     let (owner, began) = (call.owner()?, std::time::Instant::now());
-    let described =
-        futures::stream::iter(service.store.named_workspaces(Some(owner)).await?).map(|workspace| async move {
-            let fresh = if began.elapsed() < LOOK_FOR { service.inspect(&workspace).await? } else { None };
-            let recent = JobFilter {
-                task_id: None,
-                statuses: Vec::new(),
-                workspace: Some(workspace.id),
-                newest_first: true,
-                after: None,
-                limit: RECENT_JOBS,
-            };
-            let jobs = service.store.jobs(owner, &recent).await?;
-            let mut entry = facts(&workspace);
-            entry.extend(object! { "last_used_at": timestamp(workspace.last_used_at), "seen_now": fresh.is_some() });
-            entry.extend(fresh.or_else(|| workspace.report()).as_ref().map(contents).unwrap_or_default());
-            entry.extend(object! { "recent_jobs": jobs.iter().map(|job| brief(service, job)).collect::<Vec<_>>() });
-            Result::Ok(entry)
-        });
+    let mut visible = service.store.named_workspaces(Some(owner)).await?;
+    visible.extend(service.store.shared_with(owner, &access::grantees(call.caller())).await?);
+    let described = futures::stream::iter(visible).map(|workspace| async move {
+        let fresh = if began.elapsed() < LOOK_FOR { service.inspect(&workspace).await? } else { None };
+        let recent = JobFilter {
+            task_id: None,
+            statuses: Vec::new(),
+            workspace: Some(workspace.id),
+            newest_first: true,
+            after: None,
+            limit: RECENT_JOBS,
+        };
+        let jobs = service.store.jobs(owner, &recent).await?;
+        let mut entry = facts(&workspace);
+        entry.extend(sharing::facts(call.caller(), &workspace));
+        entry.extend(object! { "name": workspace.name_for(owner) });
+        entry.extend(object! { "last_used_at": timestamp(workspace.last_used_at), "seen_now": fresh.is_some() });
+        entry.extend(fresh.or_else(|| workspace.report()).as_ref().map(contents).unwrap_or_default());
+        entry.extend(object! { "recent_jobs": jobs.iter().map(|job| brief(service, job)).collect::<Vec<_>>() });
+        Result::Ok(entry)
+    });
     let workspaces: Vec<_> = described.buffered(8).try_collect().await?;
     let mut reply = Reply::new(listed("Workspaces", workspaces.len(), false), object! {});
     if workspaces.iter().any(|workspace| workspace["seen_now"] == false) {

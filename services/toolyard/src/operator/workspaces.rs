@@ -4,10 +4,10 @@ use anyhow::Result;
 use clap::Subcommand;
 use toolyard_common::settings::Settings;
 use toolyard_proto::v1::admin_request::Command;
-use toolyard_proto::v1::{Empty, PruneWorkspace, WorkspaceReport, WorkspaceSummary};
+use toolyard_proto::v1::{Empty, PruneWorkspace, TransferWorkspaces, WorkspaceReport, WorkspaceSummary, team_request};
 use toolyard_proto::{DEFAULT_WORKSPACE, OwnerId};
 
-use super::{Operator, print_table};
+use super::{Operator, print_table, printable};
 use crate::print;
 
 const DAY: u64 = 86400;
@@ -28,15 +28,36 @@ pub enum WorkspaceCommand {
         #[arg(long)]
         yes: bool,
     },
+    /// Give someone's workspaces to someone else. The files stay where they are, and the last owner's jobs in them end
+    Transfer {
+        /// A name or an id
+        from: String,
+        /// A name or an id
+        to: String,
+        /// Only this workspace
+        #[arg(long)]
+        name: Option<String>,
+    },
 }
 
 pub async fn run(settings: &Settings, command: WorkspaceCommand) -> Result<()> {
     let operator = Operator::connect(settings).await?;
+    if let WorkspaceCommand::Transfer { from, to, name } = command {
+        let request = TransferWorkspaces { from, to, workspace: name.unwrap_or_default() };
+        return operator.ask_gateway(team_request::Command::Transfer(request)).await.map(drop);
+    }
     let workspaces = operator.ask(Command::ListWorkspaces(Empty {})).await?.workspaces;
+    // With no gateway to name them, owners are shown by id.
+    let users = operator.ask_gateway(team_request::Command::ListUsers(Empty {})).await.unwrap_or_default();
+    let owner = |workspace: &WorkspaceSummary| {
+        let name = users.iter().find(|user| user["id"] == workspace.owner).and_then(|user| user["name"].as_str());
+        let is_operator = workspace.owner == OwnerId::operator().to_string();
+        printable(name.unwrap_or(if is_operator { "operator" } else { &workspace.owner }))
+    };
     let WorkspaceCommand::Prune { idle_days, unsaved, yes } = command else {
         return print_table(
             ["OWNER", "NAME", "SITE", "PROFILE", "IDLE DAYS", "MIB", "JOBS", "UNSAVED"],
-            workspaces.iter().map(row),
+            workspaces.iter().map(|workspace| row(owner(workspace), workspace)),
         );
     };
     let idle_seconds = u64::from(idle_days) * DAY;
@@ -68,11 +89,7 @@ pub async fn run(settings: &Settings, command: WorkspaceCommand) -> Result<()> {
     Ok(())
 }
 
-fn owner(workspace: &WorkspaceSummary) -> &str {
-    if workspace.owner == OwnerId::operator().to_string() { "operator" } else { &workspace.owner }
-}
-
-fn row(workspace: &WorkspaceSummary) -> [String; 8] {
+fn row(owner: String, workspace: &WorkspaceSummary) -> [String; 8] {
     let report = workspace.report.as_ref();
     let unsaved = match report {
         Some(report) if !report.may_have_unsaved_work() => "no",
@@ -80,10 +97,10 @@ fn row(workspace: &WorkspaceSummary) -> [String; 8] {
         _ => "?",
     };
     [
-        owner(workspace).to_owned(),
+        owner,
         workspace.name.clone(),
         workspace.site.clone(),
-        workspace.profile.escape_debug().to_string(),
+        workspace.profile.clone(),
         (workspace.idle_seconds / DAY).to_string(),
         report.and_then(|report| report.size_bytes).map_or("?".to_owned(), |size| size.div_ceil(1 << 20).to_string()),
         workspace.unfinished_jobs.to_string(),

@@ -1,0 +1,15 @@
+//! Sign-in, roles, sharing and the audit trail. Most tests run two gateways behind a balancer that alternates.
+
+mod audit;
+mod clients;
+mod cloudflare;
+mod floods;
+mod grants;
+mod leaving;
+mod matrix;
+mod providers;
+mod rig;
+mod roles;
+mod sdks;
+mod settings;
+mod sharing;

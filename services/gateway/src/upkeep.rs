@@ -1,0 +1,59 @@
+//! The gateway's work beside requests, and what it warns of when it starts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use toolyard_common::lifecycle::Tasks;
+use toolyard_common::settings::{AuthMode, Settings};
+
+use crate::store::Stored;
+use crate::{Service, identity, oauth};
+
+pub async fn start(service: &Arc<Service>, oauth: Option<oauth::Server>, tasks: &Tasks) -> anyhow::Result<()> {
+    warn_of(&service.settings);
+    identity::watch_revocations(service, tasks).await?;
+    let (writer, tidier) = (service.clone(), service.clone());
+    tasks.spawn_until_stopping(async move { writer.audit.keep_writing().await });
+    tasks.spawn_until_stopping(async move {
+        loop {
+            sleep(tidier.settings.maintenance).await;
+            if let Err(outage) = tidy(&tidier).await {
+                tracing::warn!("expired tokens and audit entries stay for now. {outage}");
+            }
+        }
+    });
+    // A provider that is down must not keep the gateway from serving those who have tokens.
+    tasks.spawn_until_stopping(async move {
+        if let Some(oidc) = oauth.as_ref().and_then(|server| server.oauth.oidc.as_ref())
+            && let Err(error) = oidc.check().await
+        {
+            tracing::warn!("nobody can sign in until this is mended: {error:#}");
+        }
+    });
+    Ok(())
+}
+
+async fn tidy(service: &Service) -> Stored<()> {
+    service.store.tidy().await?;
+    while service.store.delete_old_audit(service.settings.audit_retention).await? > 0 {
+        sleep(Duration::from_millis(20)).await;
+    }
+    Ok(())
+}
+
+fn warn_of(settings: &Settings) {
+    if !settings.audit {
+        tracing::warn!("TOOLYARD_AUDIT is false: no call, refusal or sign-in is recorded");
+    }
+    if settings.token.is_some() && !matches!(settings.auth_mode, AuthMode::Token | AuthMode::None) {
+        tracing::warn!("TOOLYARD_TOKEN opens nothing in this mode; `toolyard token create` makes API tokens");
+    }
+    if settings.auth_mode == AuthMode::Oidc && settings.email_domains.is_empty() && settings.default_role != "none" {
+        tracing::warn!(
+            "whoever the provider lets through gets the role {}; to narrow that, set TOOLYARD_ALLOWED_EMAIL_DOMAINS or \
+             TOOLYARD_DEFAULT_ROLE=none",
+            settings.default_role
+        );
+    }
+}
