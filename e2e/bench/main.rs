@@ -3,6 +3,7 @@
 #![expect(clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
 mod flood;
+mod identity;
 mod jobs;
 mod latency;
 
@@ -16,6 +17,9 @@ async fn main() -> ExitCode {
     let mut report = Report::default();
     if is_wanted("latency") {
         latency::run(&mut report).await;
+    }
+    if is_wanted("identity") {
+        identity::run(&mut report).await;
     }
     if is_wanted("flood") {
         flood::run(&mut report).await;

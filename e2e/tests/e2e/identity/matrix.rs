@@ -115,6 +115,8 @@ async fn every_tool_needs_a_token_and_exactly_its_scopes() {
     let team = Team::start(TRUSTED_MEMBERS, &[]).await;
     let everything = team.connect("ann", "mcp:tools").await;
     let rules = rules(&everything).await;
+    // Making one on the host back end takes a host scope too, which the tests of roles cover.
+    everything.ok("devbox_workspace", json!({ "action": "create", "name": "example" })).await;
     everything.write("notes.txt", "one\ntwo\n").await;
     for rule in &rules {
         for client in [team.front.clone(), team.front.with_token(&format!("tya_{}", "0".repeat(64)))] {

@@ -241,9 +241,6 @@ impl Service {
         if found.client.is_some() && !is_ours {
             return Err("it was issued for another audience or another way of signing in".to_owned());
         }
-        if found.expires_at.is_some_and(|expiry| expiry <= now) {
-            return Err("it has expired".to_owned());
-        }
         let login_ends = self.login_ends(found);
         if login_ends.is_some_and(|end| end <= now) {
             let at = if found.client.is_none() && self.settings.serves_oauth() {
@@ -252,6 +249,9 @@ impl Service {
                 String::new()
             };
             return Err(format!("{}'s sign-in is too old; sign in again{at}", found.principal.name));
+        }
+        if found.expires_at.is_some_and(|expiry| expiry <= now) {
+            return Err("it has expired".to_owned());
         }
         Ok((role, found.expires_at.into_iter().chain(login_ends).min()))
     }
