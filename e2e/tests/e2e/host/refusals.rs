@@ -67,7 +67,7 @@ async fn the_token_the_host_and_the_origin_are_checked() {
     let client = &server.client;
     let bare = || client.bare(Method::POST, "/mcp").json(&touch());
     assert_refused(bare(), 401, -32000, "token is needed").await;
-    assert_refused(bare().bearer_auth(&client.token.as_ref().unwrap()[..20]), 401, -32000, "token is wrong").await;
+    assert_refused(bare().bearer_auth(&client.token.as_ref().unwrap()[..20]), 401, -32000, "it is wrong").await;
     assert!(bare().send().await.unwrap().headers()["www-authenticate"].to_str().unwrap().starts_with("Bearer"));
 
     let with = |name: &str, value: &str| client.post("/mcp").header(name, value).json(&touch());

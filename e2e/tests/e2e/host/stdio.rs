@@ -69,7 +69,7 @@ async fn a_refusal_by_a_remote_server_answers_its_request() {
     let (folder, url) = (Folder::default(), server.client.url("/mcp"));
     let mut session = Session::start(&folder, &[("TOOLYARD_URL", &url), ("TOOLYARD_TOKEN", "wrong")]);
     let reply = session.exec("true").await;
-    assert!(reply["id"] == 5 && reply["error"]["message"].as_str().unwrap().contains("token is wrong"), "{reply}");
+    assert!(reply["id"] == 5 && reply["error"]["message"].as_str().unwrap().contains("it is wrong"), "{reply}");
     session.close().await;
 }
 

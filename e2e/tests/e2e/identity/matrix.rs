@@ -134,7 +134,10 @@ async fn every_tool_needs_a_token_and_exactly_its_scopes() {
         let expected = rules.iter().filter(|rule| held.contains(&rule.scope)).map(|rule| rule.tool).collect();
         assert_eq!(names_of(&listed(&client).await), expected, "{held:?}");
         for rule in &rules {
-            let response = client.attempt("/mcp", rule.tool, &rule.arguments).await;
+            // A replay starts nothing, so each submit is a new one.
+            let operation = rule.arguments.get("operation_id").map(|_| rand::random::<u64>().to_string());
+            let arguments = merged(rule.arguments.clone(), &json!({ "operation_id": operation }));
+            let response = client.attempt("/mcp", rule.tool, &arguments).await;
             let (status, challenge) = (response.status().as_u16(), header(&response, "www-authenticate"));
             let data = response.json::<Value>().await.unwrap()["result"]["structuredContent"]["data"].take();
             let missing = rule.missing(&held);
