@@ -18,6 +18,7 @@ CREATE TABLE guests (
     grantees  text[] NOT NULL,
     PRIMARY KEY (workspace, owner)
 );
+CREATE INDEX guests_by_owner ON guests (owner);
 
 -- A guest's job is the guest's, so an executor finds a job by its workspace.
 CREATE UNIQUE INDEX jobs_in_workspace ON jobs (workspace, id);

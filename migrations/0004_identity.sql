@@ -26,6 +26,8 @@ CREATE TABLE clients (
     -- When the document was last read, and last asked for. Null for a registered client.
     fetched_at  timestamptz,
     checked_at  timestamptz,
+    -- Where it was registered from.
+    address     text,
     -- Someone has signed in through it.
     known       boolean NOT NULL DEFAULT false,
     used_at     timestamptz NOT NULL DEFAULT now()

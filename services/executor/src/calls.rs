@@ -8,7 +8,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use toolyard_catalog::{Code, Failure, Reply, Tool, ToolId, command};
-use toolyard_proto::OwnerId;
 use toolyard_proto::v1::{Fault, ToolCall, ToolResult};
 
 use crate::workspace::{Link, Setback, Workspace, expired, not_held};
@@ -103,7 +102,7 @@ async fn dispatch(
     let workspace = worker.holding(&call.hold.clone().unwrap_or_default()).await;
     let workspace = workspace.filter(|_| !worker.intake.stopping().is_cancelled()).ok_or_else(not_held)?;
     let tool = Tool::named(&call.tool).ok_or_else(|| Failure::unsupported_tool(&call.tool))?;
-    if !call.workspace_owner.parse().is_ok_and(|owner: OwnerId| owner == workspace.owner()) {
+    if !workspace.is_meant_by(call) {
         return Err(not_held().into());
     }
     workspace.admit(call.caller(), tool.scope)?;

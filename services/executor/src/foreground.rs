@@ -50,7 +50,7 @@ pub async fn run(
             let message = format!("No slot came free in {queue_limit:?}, so the command was not run. devbox_exec_start waits longer.");
             return Err(Failure::new(Code::QueueTimeout, message).into());
         }
-        _ = timeout(patience, worker.intake.stopping().cancelled()) => return Ok(leave_queued(worker, workspace, id, spec, arrived).await?),
+        _ = timeout(patience, worker.intake.stopping().cancelled()) => return Ok(leave_queued(worker, workspace, call, id, spec, arrived).await?),
     };
     let queue_wait = arrived.elapsed();
     let tracked = Tracked::new(workspace, &id).ok_or(Unanswered::Repeat)?;
@@ -105,11 +105,17 @@ async fn run_until_answered(
 async fn leave_queued(
     worker: &Worker,
     workspace: &Workspace,
+    call: &ToolCall,
     id: JobId,
     spec: CommandSpec,
     arrived: Instant,
 ) -> Result<Reply, Failure> {
-    let request = CreateJobRequest { hold: Some(workspace.hold.clone()), job_id: id.to_string(), spec: Some(spec) };
+    let request = CreateJobRequest {
+        hold: Some(workspace.hold.clone()),
+        job_id: id.to_string(),
+        spec: Some(spec),
+        max_jobs: call.caller().max_jobs,
+    };
     match worker.bus.request_within(WAIT_FOR_THE_RECORD * 2, worker.jobs().create_job(), &request).await {
         Ok(_) => Ok(command_result::queued(&id, arrived.elapsed())),
         Err(BusError::Refused(fault)) if fault.code != Code::Unavailable.name() => Err(fault.into()),

@@ -93,6 +93,12 @@ impl Workspace {
         self.latest.read().1.name.clone()
     }
 
+    /// False if it has changed hands since the gateway looked it up.
+    pub fn is_meant_by(&self, call: &v1::ToolCall) -> bool {
+        let (_, latest) = &*self.latest.read();
+        latest.owner == call.workspace_owner && latest.name == call.workspace_name
+    }
+
     pub fn admit(&self, caller: &Principal, scope: Scope) -> Result<(), Failure> {
         access::may_use(caller, &self.latest.read().1, scope)?;
         let is_isolated = self.runtime.as_ref().is_some_and(|runtime| runtime.backend.isolates());

@@ -66,7 +66,7 @@ impl Service {
             entry.kind = Kind::Refusal;
             entry = entry.because(message);
         }
-        if code == Code::RateLimited.name() { self.audit.record_stranger(entry) } else { self.audit.record(entry) }
+        if code == Code::RateLimited.name() { self.audit.record_cheap_refusal(entry) } else { self.audit.record(entry) }
     }
 
     async fn answer(&self, call: Call<'_>) -> Result<Reply, Failure> {
@@ -146,8 +146,10 @@ fn entry_for(Call { caller, address, definition, arguments, .. }: &Call) -> Entr
     let text = |name| {
         arguments.get(name).and_then(Value::as_str).filter(|text| !text.is_empty()).map(|text| excerpt(text, 300))
     };
-    let mut entry =
-        Entry::new(Kind::Call, definition.name, "running").by(caller).at_address(*address).with_arguments(arguments);
+    let mut entry = Entry::new(Kind::Call, definition.name, "running")
+        .by(caller)
+        .at_address(*address)
+        .with_arguments(arguments, definition.input_schema["properties"].as_object());
     entry.job = text("job_id");
     entry.workspace = match definition.tool {
         tool if tool.takes_workspace() => text("workspace").or_else(|| Some(DEFAULT_WORKSPACE.to_owned())),

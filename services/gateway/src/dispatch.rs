@@ -113,6 +113,7 @@ impl Service {
             let executor = subjects::Executor(&found.site, found.executor);
             call.hold = found.workspace.hold.clone();
             call.workspace_owner.clone_from(&found.workspace.owner);
+            call.workspace_name.clone_from(&found.workspace.name);
             call.patience_ms = self.patience().map(|patience| millis(patience.saturating_sub(began.elapsed())));
             let request = self.bus.request_within(self.answer_limit(), executor.call(), &call);
             let Some(answer) = cancelled.run_until_cancelled(request).await else {

@@ -12,6 +12,14 @@ use parking_lot::Mutex;
 /// With more addresses than this, those that have been quiet are forgotten.
 const TIDY_PAST: usize = 10_000;
 
+/// One IPv6 customer has a whole /64.
+pub fn customer(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & !u128::from(u64::MAX)).into(),
+        address => address,
+    }
+}
+
 pub struct PerAddress {
     limiter: DefaultKeyedRateLimiter<IpAddr>,
     pub per_minute: NonZeroU32,
@@ -28,12 +36,7 @@ impl PerAddress {
         if self.limiter.len() > TIDY_PAST {
             self.limiter.retain_recent();
         }
-        // One IPv6 customer has a whole /64.
-        let key = match address {
-            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & !u128::from(u64::MAX)).into(),
-            address => address,
-        };
-        self.limiter.check_key(&key).map_err(|early| early.wait_time_from(self.limiter.clock().now()))
+        self.limiter.check_key(&customer(address)).map_err(|early| early.wait_time_from(self.limiter.clock().now()))
     }
 }
 

@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::sleep;
+use toolyard_catalog::Scope;
 use toolyard_common::lifecycle::Tasks;
-use toolyard_common::settings::{AuthMode, Settings};
+use toolyard_common::settings::AuthMode;
 
 use crate::store::Stored;
 use crate::{Service, identity, oauth};
 
 pub async fn start(service: &Arc<Service>, oauth: Option<oauth::Server>, tasks: &Tasks) -> anyhow::Result<()> {
-    warn_of(&service.settings);
+    warn_of(service);
     identity::watch_revocations(service, tasks).await?;
     let (writer, tidier) = (service.clone(), service.clone());
     tasks.spawn_until_stopping(async move { writer.audit.keep_writing().await });
@@ -42,7 +43,16 @@ async fn tidy(service: &Service) -> Stored<()> {
     Ok(())
 }
 
-fn warn_of(settings: &Settings) {
+fn warn_of(service: &Service) {
+    let settings = &service.settings;
+    if settings.serves_oauth() && service.base.is_https() && settings.address_header.is_none() {
+        tracing::warn!("everyone behind the proxy shares one limit on sign-ins; set TOOLYARD_CLIENT_ADDRESS_HEADER");
+    }
+    if settings.auth_mode.has_provider() && !service.identity.roles.give_anyone(Scope::HostExec) {
+        tracing::warn!(
+            "nobody may use the host back end; name people in TOOLYARD_ADMINS, or give a role the mcp:host scopes"
+        );
+    }
     if !settings.audit {
         tracing::warn!("TOOLYARD_AUDIT is false: no call, refusal or sign-in is recorded");
     }

@@ -25,6 +25,9 @@ pub async fn command(service: Arc<Service>, request: OwnerRequest) -> std::resul
             Some(Command::Barred(false)) => Ok(service.store.set_barred(owner, false).await.map(|()| Vec::new())?),
             Some(Command::HandOver(request)) => hand_over(&service, owner, name, &request).await,
             Some(Command::Erase(request)) => erase(&service, owner, name, request.with_workspaces).await,
+            Some(Command::KnownAs(known)) => {
+                Ok(service.store.update_guest(owner, &known.names).await.map(|()| Vec::new())?)
+            }
             None => Err(Failure::unsupported_tool("this command").into()),
         }
     };
@@ -35,6 +38,14 @@ pub async fn command(service: Arc<Service>, request: OwnerRequest) -> std::resul
 async fn bar(service: &Service, owner: OwnerId) -> Result<Vec<String>> {
     service.store.set_barred(owner, true).await?;
     while service.cancel_unwelcome_jobs().await? > 0 {}
+    let (mut notes, visited) = (Vec::new(), service.store.visited_by(owner).await?);
+    if let count @ 1.. = service.store.count_guests_jobs(owner).await? {
+        notes.push(format!("Other people's jobs in their workspaces are cancelled too: {count}."));
+    }
+    if !visited.is_empty() {
+        let advice = "Background processes that they left there go on until its owner calls devbox_stop with force";
+        notes.push(format!("They have been a guest in {}. {advice}.", visited.join(", ")));
+    }
     let halt = async |workspace: WorkspaceRow| {
         let problem =
             format!("The site {} did not confirm that all has ended in {:?}.", workspace.site, workspace.name);
@@ -42,7 +53,9 @@ async fn bar(service: &Service, owner: OwnerId) -> Result<Vec<String>> {
         let (subject, hold) = (Executor(&workspace.site, workspace.executor).halt(), workspace.message().hold?);
         service.bus.request_within(EXECUTOR_LIMIT, subject, &hold).await.err().map(|_| problem)
     };
-    Ok(join_all(service.store.all_workspaces(owner).await?.into_iter().map(halt)).await.into_iter().flatten().collect())
+    notes
+        .extend(join_all(service.store.all_workspaces(owner).await?.into_iter().map(halt)).await.into_iter().flatten());
+    Ok(notes)
 }
 
 async fn hand_over(service: &Service, owner: OwnerId, owner_name: &str, request: &HandOver) -> Result<Vec<String>> {

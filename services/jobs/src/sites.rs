@@ -48,7 +48,11 @@ pub async fn create_job(service: Arc<Service>, request: Request<CreateJobRequest
     let spec = request.body.spec.unwrap_or_default();
     let owner = service.store.owner_of_promoted(&workspace, &spec.owner).await?;
     service
-        .enqueue(&NewJob { interactive: true, ..NewJob::new(owner, &workspace, &request.body.job_id.parse()?, &spec) })
+        .enqueue(&NewJob {
+            interactive: true,
+            max_jobs: request.body.max_jobs,
+            ..NewJob::new(owner, &workspace, &request.body.job_id.parse()?, &spec)
+        })
         .await?;
     Ok(Empty {})
 }

@@ -130,7 +130,9 @@ async fn claude_signs_in_at_the_url_as_it_was_typed() {
 
         for app in [App::published(&team, &published, CLAUDE_CALLBACK), App::register(&team, &registration).await] {
             let code = app.code("ann", &[("resource", &typed), ("scope", "mcp:tools offline_access claudeai")]).await;
-            let client = app.exchange(&code, &[("resource", &typed)]).await.client(&team);
+            let tokens = app.exchange(&code, &[("resource", &typed)]).await;
+            assert_has!(tokens, { "scope": "mcp:tools offline_access" });
+            let client = tokens.client(&team);
             assert!(client.rpc(path, "tools/list", json!({})).await["result"]["tools"][0].is_object(), "{path}");
         }
     }
@@ -223,7 +225,7 @@ async fn a_secret_is_taken_by_basic_authentication_too() {
         "secret",
     );
     let tokens = Reply::of(app.request("/token", &fields).basic_auth(&app.id, Some(&app.secret))).await;
-    assert_has!(tokens, { "token_type": "bearer", "expires_in": 3600, "scope": "mcp:devbox:read mcp:devbox:exec mcp:admin" });
+    assert_has!(tokens, { "token_type": "bearer", "expires_in": 3600, "scope": "mcp:tools" });
 }
 
 #[tokio::test]

@@ -50,6 +50,13 @@ async fn a_flood_from_many_addresses_evicts_no_client_in_use() {
         assert_eq!(reply.client(&team).status().await, 200);
     }
     team.browser().open(&idle.url(&[])).await.refused(400, "not registered");
+
+    // One address that keeps a hoard fresh cannot keep others out.
+    let hoard = "INSERT INTO toolyard.clients (id, metadata, address) SELECT n, '{}', '192.0.2.250' FROM generate_series(1, 101) n";
+    team.fleet.postgres.sql(hoard).await;
+    for (address, status) in [("192.0.2.250", 429), ("192.0.2.251", 201)] {
+        assert_eq!(Reply::of(registration(&team, address)).await.status, status);
+    }
 }
 
 #[tokio::test]

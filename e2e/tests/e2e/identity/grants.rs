@@ -191,9 +191,13 @@ async fn consent_counts_only_from_its_own_page_and_browser_and_once() {
         browser.decide(&consent, "allow").await.refused(403, "another origin");
     }
     team.browser().decide(&consent, "allow").await.refused(400, "expired or has been answered");
-    browser.headers = vec![("origin", team.base.clone()), ("sec-fetch-site", "same-origin".to_owned())];
+    browser.headers = vec![("origin", "null".to_owned()), ("sec-fetch-site", "same-origin".to_owned())];
     let cookies = browser.cookies.clone();
-    app.answer(&browser.decide(&consent, "allow").await, "code");
+    let dropped = app.answer(&browser.decide(&consent, "allow").await, "code");
+    // A double click: the browser drops the first answer and follows the second.
+    browser.cookies.clone_from(&cookies);
+    let followed = app.answer(&browser.decide(&consent, "allow").await, "code");
+    assert_eq!((app.exchange(&dropped, &[]).await.status, app.exchange(&followed, &[]).await.status), (400, 200));
     browser.cookies = cookies;
     browser.decide(&consent, "allow").await.refused(400, "has been answered");
 

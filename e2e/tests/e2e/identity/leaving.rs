@@ -118,6 +118,11 @@ async fn workspaces_change_hands_with_their_files() {
         ann.call("devbox_read_file", whose(name)).await.failed("ENOENT", &[]);
     }
     assert_eq!(fleet.operate(&["workspace", "list"]).await.matches("bob@example.com").count(), 5);
+
+    // One that comes back has another name, whatever a gateway remembers.
+    fleet.operate(&["workspace", "transfer", "bob@example.com", "ann@example.com", "--name", "default"]).await;
+    fleet.operate(&["workspace", "transfer", "ann@example.com", "bob@example.com", "--name", "bob-default"]).await;
+    bob.call("devbox_read_file", whose("default")).await.failed("ENOENT", &[]);
 }
 
 #[tokio::test]

@@ -17,6 +17,7 @@ async fn an_id_token_that_is_wrong_in_any_way_signs_nobody_in() {
         "issuer": site.origin,
         "authorization_endpoint": site.url("/auth"),
         "token_endpoint": site.url("/token"),
+        "userinfo_endpoint": site.url("/broken"),
         "jwks_uri": site.publish("/keys", &key.set()),
         "response_types_supported": ["code"],
         "subject_types_supported": ["public"],
@@ -29,7 +30,7 @@ async fn an_id_token_that_is_wrong_in_any_way_signs_nobody_in() {
         ("TOOLYARD_OIDC_CLIENT_SECRET", SECRET),
         ("TOOLYARD_GROUPS_CLAIM", "realm.roles"),
     ];
-    let team = Team::start_in(folder, "", &settings).await;
+    let team = Team::start_in(folder, "[roles.viewer]\ngroups = ['contractors']", &settings).await;
     let sign_in = async |forge: &dyn Fn(&serde_json::Value) -> String, extra: &str| {
         let mut browser = team.browser();
         let sent = browser.open(&team.front.url("/login")).await;
@@ -48,12 +49,22 @@ async fn an_id_token_that_is_wrong_in_any_way_signs_nobody_in() {
         let page = sign_in(&|good| key.forgeries(&impostor, SECRET, good).swap_remove(index).1, "").await;
         page.refused(403, "Signing in failed");
     }
-    sign_in(&|good| key.sign(&merged(good.clone(), &json!({ "nonce": "another" }))), "").await.refused(403, "nonce");
+    let mistakes = [
+        (json!({ "nonce": "another" }), "nonce"),
+        (json!({ "aud": ["toolyard", "another"], "azp": "another" }), "another client"),
+        (json!({ "realm": null }), "user info"),
+        (json!({ "_claim_names": { "realm.roles": "elsewhere" } }), "leaves out the groups"),
+    ];
+    for (changes, why) in mistakes {
+        sign_in(&|good| key.sign(&merged(good.clone(), &changes)), "").await.refused(403, why);
+    }
     sign_in(&|good| key.sign(good), "&iss=https://another.test").await.refused(403, "another issuer");
     sign_in(&|good| key.sign(good), "&error=access_denied&error_description=<b>").await.refused(403, "(&lt;b&gt;)");
     assert_eq!(team.fleet.rows(&["user", "list"]).await.len(), 0);
 
-    assert_contains(sign_in(&|good| key.sign(good), "").await.text(), "You are signed in");
+    for fine in [json!({}), json!({ "aud": ["toolyard", "a project"], "azp": "toolyard" })] {
+        assert_contains(sign_in(&|good| key.sign(&merged(good.clone(), &fine)), "").await.text(), "You are signed in");
+    }
     assert_has!(team.fleet.rows(&["user", "list"]).await[0], { "name": "ann@example.com", "groups": ["ops"], "roles": ["member"] });
 }
 
@@ -104,12 +115,11 @@ async fn only_a_verified_address_in_an_allowed_domain_gets_in() {
     assert_has!(team.audit(&["--outcome", "access_denied"], 5).await[0], { "name": "eve@notexample.com", "client": app.id });
 
     // The Kelvin sign is not a k.
-    for (person, address, scope) in [
-        ("eve", "\u{212A}im@example.com", "mcp:devbox:read mcp:devbox:exec mcp:admin"),
-        ("kim", "Kim@EXAMPLE.com", "mcp:tools"),
-    ] {
+    for (person, address, scope) in
+        [("eve", "\u{212A}im@example.com", "mcp:admin"), ("kim", "Kim@EXAMPLE.com", "mcp:host:exec mcp:admin")]
+    {
         team.set_person(person, json!({ "email": address }));
-        assert_has!(app.connect(person, &[]).await, { "scope": scope });
+        assert_has!(app.connect(person, &[("scope", "mcp:admin mcp:host:exec")]).await, { "scope": scope });
     }
 }
 
@@ -142,7 +152,6 @@ async fn after_the_login_age_the_provider_is_asked_again_and_groups_are_refreshe
 
     join(&["staff"]);
     let new = app.connect("ann", &[]).await;
-    assert_has!(new, { "scope": "mcp:devbox:read mcp:devbox:exec mcp:admin" });
     personal.call("host_status", json!({})).await.failed("SCOPE_REQUIRED", &["Your role does not have it"]);
     assert!(team.all_answer(old.access(), 401).await, "a new sign-in does not revive an old grant");
 
@@ -163,4 +172,24 @@ async fn a_person_is_their_subject_and_not_their_address() {
     team.set_person("ann", json!({ "email": "renamed@example.com" }));
     let renamed = team.connect("ann", "").await;
     assert_eq!(renamed.sh("cat mine").await, "ann's");
+}
+
+#[tokio::test]
+async fn a_person_from_before_the_provider_must_sign_in_and_can_be_given_their_work() {
+    let mut team = Team::start(TRUSTED_MEMBERS, &[("TOOLYARD_EMAIL_CLAIM", "name")]).await;
+    team.restart_gateways(&[("MCP_AUTH_MODE", "token")]).await;
+    let before = team.fleet.client_of(&["ann@example.com"]).await;
+    before.write("mine", "kept").await;
+    let id = team.fleet.rows(&["user", "list"]).await[0]["id"].take();
+    team.restart_gateways(&[("MCP_AUTH_MODE", "oidc")]).await;
+    assert_eq!(before.status().await, 401);
+
+    team.set_person("ann", json!({ "name": "Ann@example.com", "email_verified": false }));
+    let (after, users) = (team.connect("ann", "").await, team.fleet.rows(&["user", "list"]).await);
+    assert_has!(users[1], { "name": "ann@example.com", "state": "active" });
+    team.fleet.operate(&["workspace", "transfer", id.as_str().unwrap(), users[1]["id"].as_str().unwrap()]).await;
+    assert_eq!(
+        after.ok("devbox_read_file", json!({ "workspace": "ann-default", "path": "mine" })).await.stdout(),
+        "kept"
+    );
 }

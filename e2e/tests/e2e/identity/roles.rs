@@ -46,7 +46,9 @@ async fn a_member_gets_no_host_whatever_they_ask_for_and_an_admin_does() {
 #[tokio::test]
 async fn a_token_has_no_more_than_its_owners_role_has_now() {
     let mut team = Team::start("", &[("TOOLYARD_ADMINS", "ann@example.com")]).await;
-    let (oauth, never_granted) = (team.connect("ann", "mcp:tools").await, team.connect("bob", "mcp:tools").await);
+    let (oauth, never_granted) =
+        (team.connect("ann", "mcp:tools").await, team.connect("bob", "mcp:admin mcp:host:read").await);
+    let follows_role = team.connect("bob", "mcp:tools").await;
     let api = team.fleet.client_of(&["ann@example.com"]).await;
     api.write("kept", "yes").await;
     team.restart_gateways(&[("TOOLYARD_ADMINS", "bob@example.com")]).await;
@@ -58,11 +60,8 @@ async fn a_token_has_no_more_than_its_owners_role_has_now() {
             .await
             .failed("SCOPE_REQUIRED", &["host back end"]);
     }
-    assert_eq!(
-        never_granted.attempt("/mcp", "host_status", &json!({})).await.status(),
-        403,
-        "a promotion widens no token"
-    );
+    assert_eq!(never_granted.attempt("/mcp", "host_status", &json!({})).await.status(), 403, "it was not his to grant");
+    follows_role.ok("host_status", json!({})).await;
 }
 
 #[tokio::test]

@@ -90,8 +90,10 @@ async fn a_groups_members_work_side_by_side_and_each_job_is_its_starters() {
     let jobs = bob.ok("devbox_job_list", json!({ "workspace": SHOP })).await.data()["jobs"].clone();
     assert_eq!((jobs.as_array().unwrap().len(), &jobs[0]["workspace"]), (2, &json!(SHOP)));
 
+    let lingering = bob.ok("devbox_exec_start", json!({ "workspace": SHOP, "command": "sleep 600" })).await.job_id();
     team.set_person("bob", json!({ "email": "bob@example.com" }));
     team.connect("bob", "").await;
+    assert_has!(bob.finished(&lingering).await, { "status": "cancelled" });
     for _ in &team.replicas {
         bob.call("devbox_list_files", json!({ "workspace": SHOP })).await.failed("WORKSPACE_NOT_FOUND", &[]);
     }

@@ -131,6 +131,8 @@ settings! {
         "TOOLYARD_OIDC_CLIENT_SECRET" = "" => oidc_client_secret: Option<Secret> = optional(secret);
         /// The scopes to ask the provider for. Unset: `openid email profile`, and `groups` if it offers that.
         "TOOLYARD_OIDC_SCOPES" = "" => oidc_scopes: Vec<String> = list(text);
+        /// The claim that has a person's address. Another, such as `preferred_username`, counts as verified.
+        "TOOLYARD_EMAIL_CLAIM" = "email" => email_claim: String = text;
         /// The claim that lists a person's groups. Dots lead into nested claims, as in `realm_access.roles`.
         "TOOLYARD_GROUPS_CLAIM" = "groups" => groups_claim: String = text;
         /// Only people with a verified e-mail address in one of these domains may sign in. Unset: whoever the provider

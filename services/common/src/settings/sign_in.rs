@@ -27,6 +27,10 @@ impl AuthMode {
         Self::NAMED[self as usize].0
     }
 
+    pub fn has_provider(self) -> bool {
+        matches!(self, Self::Oidc | Self::CloudflareAccess)
+    }
+
     pub fn lets_anyone_in(self) -> bool {
         matches!(self, Self::DemoOauth | Self::None)
     }
@@ -40,6 +44,12 @@ impl Settings {
             AuthMode::CloudflareAccess => !self.access_managed_oauth,
             AuthMode::Token | AuthMode::None => false,
         }
+    }
+
+    pub fn roles_go_by_groups(&self) -> bool {
+        let people = self.file.roles.values().flat_map(|role| &role.people);
+        self.file.roles.values().any(|role| !role.groups.is_empty())
+            || people.chain(&self.admins).any(|member| member.starts_with(toolyard_proto::GROUP_PREFIX))
     }
 
     /// The checks that concern only a process that listens for clients.

@@ -9,7 +9,7 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use chrono::{DateTime, SubsecRound, Utc};
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use parking_lot::Mutex;
 use serde::Serialize;
 use toolyard_catalog::{JsonObject, excerpt};
@@ -23,9 +23,9 @@ use crate::store::{Store, Stored};
 const WRITE_EVERY: Duration = Duration::from_millis(250);
 const MAX_BATCH: usize = 500;
 
-/// Refusals of callers who are not signed in, or are over their rate. Those past this are only counted, so that
-/// nobody can fill the disk or the log with them.
-const STRANGERS_A_MINUTE: NonZeroU32 = NonZeroU32::new(600).unwrap();
+/// Refusals that can be caused at will. Those past this are only counted, so that nobody can fill the disk or the log
+/// with them. It holds for each principal and outcome, so that one flood hides nothing else.
+const CHEAP_REFUSALS_A_MINUTE: NonZeroU32 = NonZeroU32::new(600).unwrap();
 
 pub const OK: &str = "ok";
 
@@ -80,8 +80,8 @@ impl Entry {
         Self { address: Some(address.to_string()), ..self }
     }
 
-    pub fn with_arguments(self, arguments: &JsonObject) -> Self {
-        Self { arguments: Some(redact::outline(arguments)), ..self }
+    pub fn with_arguments(self, arguments: &JsonObject, declared: Option<&JsonObject>) -> Self {
+        Self { arguments: Some(redact::outline(arguments, declared)), ..self }
     }
 
     pub fn because(self, detail: &str) -> Self {
@@ -118,7 +118,7 @@ pub struct Audit {
     capacity: u64,
     waiting: Mutex<Waiting>,
     writing: tokio::sync::Mutex<()>,
-    strangers: DefaultDirectRateLimiter,
+    cheap_refusals: DefaultKeyedRateLimiter<(Option<String>, String)>,
 }
 
 impl Audit {
@@ -129,7 +129,7 @@ impl Audit {
             capacity: settings.audit_buffer,
             waiting: Mutex::default(),
             writing: tokio::sync::Mutex::default(),
-            strangers: RateLimiter::direct(Quota::per_minute(STRANGERS_A_MINUTE)),
+            cheap_refusals: RateLimiter::keyed(Quota::per_minute(CHEAP_REFUSALS_A_MINUTE)),
         }
     }
 
@@ -156,8 +156,8 @@ impl Audit {
     }
 
     /// For a refusal that anyone can cause at will. It is logged too, since it is how a client's set-up goes wrong.
-    pub fn record_stranger(&self, entry: Entry) {
-        if self.strangers.check().is_err() {
+    pub fn record_cheap_refusal(&self, entry: Entry) {
+        if self.cheap_refusals.check_key(&(entry.principal.clone(), entry.outcome.clone())).is_err() {
             self.waiting.lock().counted += u64::from(self.is_on);
             return;
         }
@@ -170,6 +170,7 @@ impl Audit {
         let mut is_failing = false;
         loop {
             tokio::time::sleep(WRITE_EVERY).await;
+            self.cheap_refusals.retain_recent();
             match self.flush().await {
                 Ok(()) if std::mem::take(&mut is_failing) => tracing::info!("the audit trail is up to date again"),
                 Err(outage) if !std::mem::replace(&mut is_failing, true) => {

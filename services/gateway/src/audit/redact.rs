@@ -10,7 +10,7 @@ use toolyard_catalog::{JsonObject, excerpt};
 const HIDDEN: &str = "[redacted]";
 
 /// Arguments that carry data, not instructions. Only their size is kept.
-const CONTENTS: &[&str] = &["content", "content_base64", "input", "state", "old_text", "new_text"];
+const CONTENTS: &[&str] = &["content", "content_base64", "input", "state", "edits"];
 
 /// About how many characters of a call's arguments are kept.
 const BUDGET: usize = 8000;
@@ -24,11 +24,11 @@ const VALUE: &str = r#"(?:"[^"]*"?|'[^']*'?|[^\s"'&;|]+)"#;
 /// Each pattern's group, if it has one, is kept, and the rest of its match is hidden.
 static SECRETS: LazyLock<Regex> = LazyLock::new(|| {
     let patterns = [
-        r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|$)".to_owned(),
-        r#"((?i-u:authorization|cookie|cf-access-jwt-assertion|x-api-key)["']?\s*:\s*["']?)[^"'\n]+"#.to_owned(),
+        r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?:\s|\\n|[A-Za-z-]+: .*|[A-Za-z0-9+/=]{20,})*(?:[A-Za-z0-9+/=]*(?:\s|\\n)*-----END)?".to_owned(),
+        r#"((?i-u:authorization|cookie|cf-access-jwt-assertion|x-api-key)["']?\s*:\s*["']?)(?:[^"'\n;|&]|;\s*[\w-]+=)+"#.to_owned(),
         r"((?-u:\b)(?i-u:bearer)\s+)[A-Za-z0-9._~+/=-]{8,}".to_owned(),
-        format!(r#"((?i-u:{SECRET_WORD}|_key|_pass|_pat)["']?\s*[=:]\s*){VALUE}"#),
-        format!(r"(--?[A-Za-z0-9-]*(?i-u:{SECRET_WORD})\s+){VALUE}"),
+        format!(r#"((?:(?i-u:{SECRET_WORD}|_key|_pass|_pat)|(?:SECRET|PASSWORD|TOKEN)_[A-Z0-9_]+|secret_key_base)["']?\s*[=:]\s*){VALUE}"#),
+        format!(r"((?:(?:^|\s)--?[A-Za-z0-9-]*(?i-u:{SECRET_WORD})|aws_secret_access_key|_authToken)[ \t]+){VALUE}"),
         r#"((?:\s-u|--user)[\s=]+["']?[^\s:"']+:)[^\s"']*[^\s"'0-9][^\s"']*"#.to_owned(),
         format!(r"((?:sshpass|docker login[^\n;|&]*?)\s+-p\s*|mysql[a-z]*\s[^\n;|&]*?-p){VALUE}"),
         r"(?-u:\b)(?:ty[a-z]?_|gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_live_|xox[abeprs]-|npm_|pypi-|hf_|AIza)[A-Za-z0-9_-]{16,}".to_owned(),
@@ -45,32 +45,37 @@ fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("a valid pattern")
 }
 
-/// The arguments as JSON of a bounded size, without contents.
-pub fn outline(arguments: &JsonObject) -> String {
-    Value::Object(bounded_object(arguments, &mut BUDGET.clone())).to_string()
-}
-
-fn bounded_object(members: &JsonObject, room: &mut usize) -> JsonObject {
+/// The arguments as JSON of a bounded size, without contents. One that is not among `declared` may be contents under a
+/// wrong name.
+pub fn outline(arguments: &JsonObject, declared: Option<&JsonObject>) -> String {
     // What a call does comes first, so that other arguments cannot crowd it out.
-    let mut members: Vec<_> = members.iter().collect();
+    let mut members: Vec<_> = arguments.iter().collect();
     members.sort_by_key(|(name, _)| !["path", "program", "working_dir", "command", "args"].contains(&name.as_str()));
-    let mut kept = JsonObject::new();
+    let (mut kept, mut room) = (JsonObject::new(), BUDGET);
     for (name, value) in &members {
-        if *room == 0 {
+        if room == 0 {
             kept.insert("…".to_owned(), format!("{} more", members.len() - kept.len()).into());
             break;
         }
-        *room = room.saturating_sub(name.len().min(100) + 8);
+        room = room.saturating_sub(name.len().min(100) + 20);
+        let is_content =
+            CONTENTS.contains(&name.as_str()) || declared.is_some_and(|declared| !declared.contains_key(*name));
         let value = match value {
-            Value::String(text) if CONTENTS.contains(&name.as_str()) => format!("[{} bytes]", text.len()).into(),
-            Value::Object(_) | Value::Array(_) if CONTENTS.contains(&name.as_str()) => "[data]".into(),
-            // Models send lists inside strings, and these hold contents.
-            Value::String(_) if *name == "edits" => "[data]".into(),
-            value => bounded(value, room),
+            Value::String(text) if is_content => format!("[{} bytes]", text.len()).into(),
+            Value::Array(items) if is_content => format!("[{} items]", items.len()).into(),
+            _ if is_content => "[data]".into(),
+            // Models send lists inside strings.
+            Value::String(text)
+                if *name == "args"
+                    && let Ok(list @ Value::Array(_)) = serde_json::from_str(text) =>
+            {
+                bounded(&list, &mut room)
+            }
+            value => bounded(value, &mut room),
         };
         kept.insert(excerpt(name, 100), value);
     }
-    kept
+    Value::Object(kept).to_string()
 }
 
 fn bounded(value: &Value, room: &mut usize) -> Value {
@@ -89,7 +94,7 @@ fn bounded(value: &Value, room: &mut usize) -> Value {
             kept.extend((kept.len() < items.len()).then(|| format!("… {} more", items.len() - kept.len()).into()));
             kept.into()
         }
-        Value::Object(members) => bounded_object(members, room).into(),
+        Value::Object(_) => "[data]".into(),
         plain => plain.clone(),
     }
 }
@@ -151,7 +156,15 @@ mod tests {
             ("curl 'x.test/?access_token=t0k&page=2'", "curl 'x.test/?access_token=[redacted]&page=2'"),
             (r#"echo '{"password": "p w"}'"#, r#"echo '{"password": [redacted]}'"#),
             ("mysql -h db -phunter2 shop", "mysql -h db -p[redacted] shop"),
-            ("echo '-----BEGIN RSA PRIVATE KEY-----\nMIIE", "echo '[redacted]"),
+            (
+                &format!("echo '-----BEGIN RSA PRIVATE KEY-----\n{}\nAB==\n-----END' > k", "M".repeat(64)),
+                "echo '[redacted]' > k",
+            ),
+            ("echo -----BEGIN PRIVATE KEY-----; rm x", "echo [redacted]; rm x"),
+            ("echo cookie: x; touch y", "echo cookie: [redacted]; touch y"),
+            ("curl -H 'Cookie: a=1; b=2' x.test", "curl -H 'Cookie: [redacted]' x.test"),
+            ("SECRET_KEY_BASE=x rails s", "SECRET_KEY_BASE=[redacted] rails s"),
+            ("aws configure set aws_secret_access_key x", "aws configure set aws_secret_access_key [redacted]"),
             (&format!("echo {shaped} | gh auth login"), "echo [redacted] | gh auth login"),
         ];
         for (given, expected) in cases {
@@ -166,18 +179,21 @@ mod tests {
 
     #[test]
     fn arguments_lose_their_contents_and_have_a_bound() {
-        let kept = |given: JsonObject| serde_json::from_str::<Value>(&arguments(&outline(&given))).unwrap();
+        let kept = |given: JsonObject| serde_json::from_str::<Value>(&arguments(&outline(&given, None))).unwrap();
         assert_eq!(
             kept(object! { "path": "a", "edits": [{ "old_text": "xy", "new_text": "" }], "api_key": 5 }),
-            json!({ "path": "a", "edits": [{ "old_text": "[2 bytes]", "new_text": "[0 bytes]" }], "api_key": HIDDEN })
+            json!({ "path": "a", "edits": "[1 items]", "api_key": HIDDEN })
         );
         assert_eq!(
             kept(object! { "args": ["--token", "t", "-u", "origin", "-u", "me:pw"] }),
             json!({ "args": ["--token", HIDDEN, "-u", "origin", "-u", HIDDEN] })
         );
+        assert_eq!(kept(object! { "args": r#"["--password", "p"]"# }), json!({ "args": ["--password", HIDDEN] }));
+        let misnamed = outline(&object! { "path": "a", "contents": "text" }, Some(&object! { "path": {} }));
+        assert_eq!(misnamed, r#"{"path":"a","contents":"[4 bytes]"}"#);
         let mut padded: JsonObject = (0..5000).map(|number| (format!("a{number}"), "é".repeat(500).into())).collect();
         padded.extend(object! { "command": "rm -r build", "args": vec![1; 100_000] });
-        assert!(outline(&padded).len() < 3 * BUDGET);
+        assert!(outline(&padded, None).len() < 3 * BUDGET);
         assert_eq!(kept(padded)["command"], "rm -r build");
     }
 }

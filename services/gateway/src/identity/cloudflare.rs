@@ -1,5 +1,6 @@
 //! Cloudflare Access. Only the signed assertion is believed, never a header that names a person.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -17,15 +18,14 @@ pub const ASSERTION: HeaderName = HeaderName::from_static("cf-access-jwt-asserti
 
 pub struct Cloudflare {
     team: String,
-    audiences: Vec<String>,
-    groups_claim: String,
+    settings: Arc<Settings>,
     keys_url: Url,
     keys: KeySet,
     http: reqwest::Client,
 }
 
 impl Cloudflare {
-    pub fn new(settings: &Settings) -> anyhow::Result<Self> {
+    pub fn new(settings: &Arc<Settings>) -> anyhow::Result<Self> {
         let team = settings.access_team.clone().context("CLOUDFLARE_ACCESS_TEAM_DOMAIN is not set")?;
         Ok(Self {
             keys_url: settings
@@ -33,8 +33,7 @@ impl Cloudflare {
                 .clone()
                 .map_or_else(|| format!("{team}/cdn-cgi/access/certs").parse(), Ok)?,
             team,
-            audiences: settings.access_audiences.clone(),
-            groups_claim: settings.groups_claim.clone(),
+            settings: settings.clone(),
             keys: KeySet::default(),
             http: toolyard_common::http::trusted(settings, Duration::from_secs(8))?,
         })
@@ -43,7 +42,11 @@ impl Cloudflare {
     pub async fn check(&self, headers: &HeaderMap) -> Result<Claims, Unauthenticated> {
         let invalid = |why: &str| Unauthenticated::Invalid(format!("the Access assertion is refused: {why}"), None);
         let token = headers.get(ASSERTION).ok_or(Unauthenticated::Missing)?.to_str().unwrap_or_default();
-        let expected = Expected { algorithms: &[Algorithm::RS256], issuer: &self.team, audiences: &self.audiences };
+        let expected = Expected {
+            algorithms: &[Algorithm::RS256],
+            issuer: &self.team,
+            audiences: &self.settings.access_audiences,
+        };
         let claims = match self.keys.verify(token, &expected, || Ok(self.http.get(self.keys_url.clone()))).await {
             Ok(claims) => claims,
             Err(JwtError::Invalid(why)) => return Err(invalid(&why)),
@@ -63,7 +66,7 @@ impl Cloudflare {
                 let service = Claims::local(PrincipalKind::Service, &format!("access:{client_id}"));
                 Ok(Claims { issuer: self.team.clone(), asserted_at: Some(issued_at(&claims)), ..service })
             }
-            None => Claims::person(&self.team, &claims, &self.groups_claim).map_err(|why| invalid(&why)),
+            None => Claims::person(&self.team, &claims, &self.settings).map_err(|why| invalid(&why)),
         }
     }
 }

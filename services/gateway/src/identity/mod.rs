@@ -16,11 +16,12 @@ use chrono::{DateTime, Utc};
 use http::{HeaderMap, header};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
-use toolyard_catalog::Scopes;
+use toolyard_catalog::{Scopes, access};
 use toolyard_common::data_dir::random_secret;
 use toolyard_common::settings::{AuthMode, Secret, Settings};
-use toolyard_proto::OwnerId;
-use toolyard_proto::v1::Principal;
+use toolyard_proto::v1::owner_request::Command;
+use toolyard_proto::v1::{Grantees, OwnerRequest, Principal};
+use toolyard_proto::{OwnerId, subjects};
 
 pub use self::cloudflare::{ASSERTION, Cloudflare};
 pub use self::jwt::{ASYMMETRIC, Expected, JwtError, KeySet};
@@ -120,7 +121,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn new(settings: &Settings, token: impl FnOnce() -> anyhow::Result<Secret>) -> anyhow::Result<Self> {
+    pub fn new(settings: &Arc<Settings>, token: impl FnOnce() -> anyhow::Result<Secret>) -> anyhow::Result<Self> {
         Ok(Self {
             roles: Roles::new(settings)?,
             cloudflare: (settings.auth_mode == AuthMode::CloudflareAccess)
@@ -200,6 +201,11 @@ impl Service {
             return Err(refuse(why));
         }
         let row = self.store.record_principal(claims).await?;
+        // Jobs in a workspace that was shared with a group end when their owner has left it.
+        let known_as = Principal { name: row.name.clone(), groups: row.groups.clone(), ..Principal::default() };
+        let command = Some(Command::KnownAs(Grantees { names: access::grantees(&known_as) }));
+        let request = OwnerRequest { owner: row.id.to_string(), command, ..OwnerRequest::default() };
+        let _ = self.bus.request_within(Duration::from_secs(1), subjects::owner(), &request).await;
         let role = self.admit(&row).map_err(refuse)?;
         Ok((row, role))
     }
@@ -208,6 +214,11 @@ impl Service {
     pub fn admit(&self, row: &PrincipalRow) -> Result<Grants, String> {
         if row.disabled_at.is_some() {
             return Err(format!("{} has been disabled by an administrator", row.name));
+        }
+        // No removal at the provider would ever reach them.
+        if row.kind == PrincipalKind::Person && row.logged_in_at.is_none() && self.settings.auth_mode.has_provider() {
+            let advice = "once they have signed in, `toolyard workspace transfer` gives them their workspaces";
+            return Err(format!("{} ({}) was made before there was a provider; {advice}", row.name, row.id));
         }
         self.role_of(row.kind, row.logged_in_at.is_some(), &row.name, &row.groups)
     }
@@ -221,7 +232,8 @@ impl Service {
     ) -> Result<Grants, String> {
         let domains = &self.settings.email_domains;
         if kind == PrincipalKind::Person && has_provider && !domains.is_empty() {
-            let address = toolyard_proto::email_address(name).ok_or("the provider gave no verified e-mail address")?;
+            let address = toolyard_proto::email_address(name)
+                .ok_or("the provider gave no verified e-mail address (see TOOLYARD_EMAIL_CLAIM)")?;
             if !domains.iter().any(|domain| address.ends_with(&format!("@{domain}"))) {
                 return Err(format!("{name} is not in an e-mail domain that may sign in here"));
             }

@@ -150,20 +150,30 @@ impl Oidc {
         if claims.get("nbf").is_some_and(|start| start.as_f64().is_none_or(|start| start > latest_start)) {
             bail!("the ID token is refused: it is not valid yet");
         }
+        let has_other_audiences = claims.get("aud").and_then(Value::as_array).is_some_and(|all| all.len() > 1);
+        if (has_other_audiences || claims.contains_key("azp"))
+            && claims.get("azp").and_then(Value::as_str) != self.settings.oidc_client_id.as_deref()
+        {
+            bail!("the ID token is refused: it was issued to another client (azp)");
+        }
         // Some providers keep the address and the groups for the user-info endpoint.
         let groups_claim = &self.settings.groups_claim;
-        if (!claims.contains_key("email") || principal::find(&claims, groups_claim).is_none())
+        if (!claims.contains_key(&self.settings.email_claim) || principal::find(&claims, groups_claim).is_none())
             && let Ok(request) = client.user_info(tokens.access_token().clone(), Some(subject))
         {
             match request.request_async::<OtherClaims, _, CoreGenderClaim>(&self.http).await {
                 Ok(info) => add_user_info(&mut claims, &info),
-                Err(error) if claims.contains_key("email") => {
-                    tracing::warn!("no groups came from the provider's user info: {error}")
+                Err(error)
+                    if claims.contains_key(&self.settings.email_claim) && !self.settings.roles_go_by_groups() =>
+                {
+                    tracing::warn!("no groups came from the provider's user info: {error}");
                 }
-                Err(error) => bail!("the provider's user info cannot be read: {error}"),
+                Err(error) => bail!(
+                    "the provider's user info, which has your address or groups, cannot be read ({error}); try again"
+                ),
             }
         }
-        Claims::person(&self.issuer, &claims, groups_claim).map_err(|why| anyhow!("the ID token is refused: {why}"))
+        Claims::person(&self.issuer, &claims, &self.settings).map_err(|why| anyhow!("the ID token is refused: {why}"))
     }
 }
 
@@ -185,7 +195,8 @@ fn verify(
         EdDsa,
     ];
     let verifier = client.id_token_verifier().set_allowed_algs(asymmetric).set_time_fn(|| chrono::Utc::now() - LEEWAY);
-    token.claims(&verifier, nonce).map(|claims| claims.subject().clone())
+    // Some providers add their project as an audience. `azp` then has to name us.
+    token.claims(&verifier.set_other_audience_verifier_fn(|_| true), nonce).map(|claims| claims.subject().clone())
 }
 
 /// The ID token wins. `email_verified` is taken only with the address that it speaks of.

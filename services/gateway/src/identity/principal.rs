@@ -3,9 +3,12 @@
 use chrono::{DateTime, Utc};
 use serde_json::Value;
 use toolyard_catalog::{JsonObject, excerpt};
+use toolyard_common::settings::Settings;
 use toolyard_proto::{OwnerId, email_address};
 
 use crate::store::PrincipalKind;
+
+const GOOGLE: &str = "https://accounts.google.com";
 
 const MAX_GROUPS: usize = 1000;
 
@@ -45,11 +48,26 @@ impl Claims {
 
     /// From claims whose signature has been checked. An address that the provider calls unverified is not used; one
     /// that it says nothing about is, since company providers often leave that claim out.
-    pub fn person(issuer: &str, claims: &JsonObject, groups_claim: &str) -> Result<Self, String> {
-        let text = |name| claims.get(name).and_then(Value::as_str).filter(|text| is_plain(text));
+    pub fn person(issuer: &str, claims: &JsonObject, settings: &Settings) -> Result<Self, String> {
+        let text = |name: &str| claims.get(name).and_then(Value::as_str).filter(|text| is_plain(text));
         let subject = text("sub").ok_or("it names no subject")?;
         let is_verified = claims.get("email_verified").is_none_or(|verified| *verified == true || verified == "true");
-        let address = text("email").filter(|_| is_verified).and_then(email_address);
+        let address = text(&settings.email_claim)
+            .filter(|_| is_verified || settings.email_claim != "email")
+            .and_then(email_address);
+        // Anyone who once had an address can keep a private Google account under it. Only a company's own has `hd`.
+        let address =
+            address.filter(|address| issuer != GOOGLE || claims.contains_key("hd") || address.ends_with("@gmail.com"));
+        let groups_claim = &settings.groups_claim;
+        // Without their groups, someone could get a wider role than their own.
+        if claims.get("_claim_names").is_some_and(|elsewhere| elsewhere.get(groups_claim).is_some())
+            && settings.roles_go_by_groups()
+        {
+            return Err(
+                "it leaves out the groups, as there are too many; have the provider send only this application's"
+                    .to_owned(),
+            );
+        }
         let groups = match find(claims, groups_claim) {
             Some(Value::Array(groups)) => groups.iter().filter_map(Value::as_str).collect(),
             one => Vec::from_iter(one.and_then(Value::as_str)),
@@ -85,4 +103,21 @@ pub fn issued_at(claims: &JsonObject) -> DateTime<Utc> {
 pub fn find<'a>(claims: &'a JsonObject, name: &str) -> Option<&'a Value> {
     let nested = || name.split_once('.').and_then(|(first, rest)| find(claims.get(first)?.as_object()?, rest));
     claims.get(name).or_else(nested).or_else(|| claims.get("custom")?.get(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use toolyard_catalog::object;
+
+    use super::*;
+
+    #[test]
+    fn a_private_google_account_does_not_pass_for_a_companys() {
+        let environment = [("TOOLYARD_DATA_DIR".to_owned(), "/nonexistent".to_owned())].into();
+        let settings = Settings::load_from(&environment, "/nonexistent".as_ref()).unwrap();
+        let name = |claims| Claims::person(GOOGLE, &claims, &settings).unwrap().name;
+        assert_eq!(name(object! { "sub": "1", "email": "a@example.com", "email_verified": true }), "subject:1");
+        assert_eq!(name(object! { "sub": "1", "email": "a@example.com", "hd": "example.com" }), "a@example.com");
+        assert_eq!(name(object! { "sub": "1", "email": "a@gmail.com" }), "a@gmail.com");
+    }
 }

@@ -72,6 +72,11 @@ impl Roles {
             .or_else(|| Some(self.roles.get(self.default.as_ref()?)?.grants.clone()))
     }
 
+    pub fn give_anyone(&self, scope: Scope) -> bool {
+        let is_held = |(name, role): &(&String, &Role)| !role.members.is_empty() || self.default.as_ref() == Some(name);
+        self.roles.iter().filter(is_held).any(|(_, role)| role.grants.scopes.covers(scope))
+    }
+
     fn join(&self, one: Grants, other: Grants) -> Grants {
         let higher = |one: Option<_>, other: Option<_>, usual| one.or(other).and(one.or(usual).max(other.or(usual)));
         let allows_all = one.profiles.is_empty() || other.profiles.is_empty();

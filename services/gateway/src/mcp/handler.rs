@@ -84,7 +84,7 @@ impl ServerHandler for Handler {
         let (visit, catalog) = (visit(&context)?, &self.service.catalog);
         let Some(definition) = catalog.get(&request.name) else {
             let entry = Entry::new(Kind::Refusal, &request.name, "unknown_tool");
-            self.service.audit.record_stranger(entry.by(&visit.caller).at_address(visit.address));
+            self.service.audit.record_cheap_refusal(entry.by(&visit.caller).at_address(visit.address));
             return Err(ErrorData::invalid_params(catalog.unknown_tool(&request.name), None));
         };
         let cancellable = self.cancels.register(visit, &context.id.clone().into_json_value(), &context.ct);

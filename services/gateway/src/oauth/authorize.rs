@@ -6,12 +6,12 @@ use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use http::{StatusCode, header};
 use serde::{Deserialize, Serialize};
-use toolyard_catalog::Scopes;
+use toolyard_catalog::{ALL_SCOPES, Scopes};
 use url::Url;
 
 use super::params::Params;
 use super::problem::{Answer, Problem, within_rate};
-use super::{Server, pages};
+use super::{Server, metadata, pages};
 use crate::base::Base;
 use crate::web::Address;
 
@@ -28,6 +28,11 @@ pub struct Authorization {
 }
 
 impl Authorization {
+    /// `mcp:tools` stands for all that the person's role has, whenever the token is used.
+    pub fn follows_role(&self) -> bool {
+        self.scopes.iter().any(|scope| scope == ALL_SCOPES)
+    }
+
     pub fn answer_url(&self, base: &Base, answer: &[(&str, &str)]) -> Url {
         let mut url = self.redirect_uri.clone();
         let state = self.state.as_deref().map(|state| ("state", state));
@@ -59,7 +64,10 @@ impl Server {
         within_rate(&self.oauth.sign_ins, address, "sign-in requests")?;
         let (headers, params) = Params::read(request).await?;
         let client = self.client(params.required("client_id")?, true).await?;
-        let asked = Scopes::known(params.get("scope").unwrap_or_default().split([' ', ',']));
+        let named: Vec<_> = params.get("scope").unwrap_or_default().split([' ', ',']).collect();
+        // A client that names none of our scopes is offered all that the person has.
+        let default = Scopes::known(&named).is_empty().then_some(ALL_SCOPES);
+        let asked = metadata::scopes().into_iter().filter(|scope| named.contains(scope) || default == Some(scope));
         let authorization = Authorization {
             client_id: client.id.clone(),
             redirect_uri: client
@@ -68,8 +76,7 @@ impl Server {
                 .map_err(|problem| problem.of_client(&client.id))?,
             state: params.get("state").map(String::from),
             code_challenge: params.get("code_challenge").unwrap_or_default().to_owned(),
-            // A client that names none of our scopes is offered all that the person has.
-            scopes: if asked.is_empty() { Scopes::ALL } else { asked }.names(),
+            scopes: asked.map(String::from).collect(),
         };
         if authorization.state.as_ref().is_some_and(|state| state.len() > MAX_STATE_BYTES) {
             return Err(Problem::invalid_request(format!("state is over the limit of {MAX_STATE_BYTES} bytes."))

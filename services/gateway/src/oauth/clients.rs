@@ -152,6 +152,25 @@ impl Client {
     }
 }
 
+/// For when their documents cannot be fetched: claude.ai turns away many data centres' addresses.
+fn built_in(id: &str) -> Option<ClientMetadata> {
+    let (name, redirects) = match id {
+        "https://claude.ai/oauth/mcp-oauth-client-metadata" => ("Claude", CLAUDE_TWINS),
+        "https://claude.ai/oauth/claude-code-client-metadata" => {
+            ("Claude Code", ["http://localhost/callback", "http://127.0.0.1/callback"])
+        }
+        _ => return None,
+    };
+    let redirects = redirects.map(String::from).into();
+    Some(ClientMetadata {
+        name: name.to_owned(),
+        redirects,
+        methods: vec![AuthMethod::None],
+        jwks: None,
+        jwks_uri: None,
+    })
+}
+
 /// An id must be in its one normal spelling, or one document could pass for many clients.
 fn document_url(id: &str) -> Option<Url> {
     plain_url(id).filter(|url| url.scheme() == "https" && url.path() != "/" && url.as_str() == id)
@@ -162,18 +181,23 @@ impl Server {
     pub(super) async fn client(&self, id: &str, may_be_new: bool) -> Answer<Client> {
         let (store, settings) = (&self.service.store, &self.service.settings);
         let refuse = |why: String| Problem::new("invalid_client", why).of_client(id);
-        let unreadable = |error: anyhow::Error| format!("The client's metadata at {id} cannot be used: {error:#}.");
+        let unreadable = |error: anyhow::Error| {
+            let advice =
+                "If this server cannot reach it, TOOLYARD_CLIENT_DOCUMENTS=false makes clients register instead";
+            format!("The client's metadata at {id} cannot be used: {error:#}. {advice}.")
+        };
         let url = document_url(id).filter(|_| settings.client_documents);
         let Some(row) = store.client(id).await?.filter(|row| row.fetched_at.is_none() || url.is_some()) else {
             let unknown =
                 || refuse("This client is not registered. Remove the server from it, and add it again.".to_owned());
             let url = url.filter(|_| may_be_new).ok_or_else(unknown)?;
-            let metadata = self.document(&url).await.map_err(|error| refuse(unreadable(error)))?;
+            let metadata =
+                self.document(&url).await.or_else(|error| built_in(id).ok_or_else(|| refuse(unreadable(error))))?;
             return Ok(Client { id: id.to_owned(), metadata, secret_hash: None, is_known: false, is_stored: false });
         };
         let mut metadata = row.metadata.0;
         if let Some((url, fetched_at)) = url.zip(row.fetched_at) {
-            let is_too_old = fetched_at + COPY_USABLE_FOR < Utc::now();
+            let is_too_old = fetched_at + COPY_USABLE_FOR < Utc::now() && built_in(id).is_none();
             if store.claim_document_check(id).await? || is_too_old {
                 match self.document(&url).await {
                     Ok(fresh) => {
@@ -200,5 +224,21 @@ impl Server {
         metadata.methods.retain(|method| !method.uses_secret());
         ensure!(!metadata.methods.is_empty(), "a published client cannot have a secret");
         Ok(metadata)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_built_in_copies_allow_only_their_own_redirects() {
+        let allows = |id: &str, redirect| {
+            built_in(&format!("https://claude.ai/oauth/{id}")).unwrap().redirect(Some(redirect)).is_ok()
+        };
+        assert!(allows("claude-code-client-metadata", "http://localhost:60202/callback"));
+        assert!(allows("mcp-oauth-client-metadata", CLAUDE_TWINS[1]));
+        assert!(!allows("mcp-oauth-client-metadata", "http://localhost:60202/callback"));
+        assert!(built_in("https://claude.ai/other").is_none());
     }
 }

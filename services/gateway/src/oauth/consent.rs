@@ -54,7 +54,7 @@ impl Server {
         let grant = NewGrant {
             principal: person.id,
             label: &client.metadata.name,
-            scopes,
+            scopes: if asked.follows_role() { Scopes::ALL } else { scopes },
             oauth: Some((asked, service.base.as_str(), service.settings.auth_mode.name())),
             secret: (SecretKind::Consent, consent),
             expires_at: Some(Utc::now() + STEP_LIMIT),
@@ -93,9 +93,10 @@ impl Server {
                 .and_then(|origin| Url::parse(origin).ok())
                 .is_some_and(|origin| self.service.base.is_origin_of(&origin))
         };
-        if headers.get_all(header::ORIGIN).iter().all(is_own)
-            && headers.get("sec-fetch-site").is_none_or(|site| site == "same-origin")
-        {
+        // Under some referrer policies a browser calls even the page's own origin "null".
+        let site = headers.get("sec-fetch-site");
+        let is_same = |origin: &http::HeaderValue| is_own(origin) || (origin == "null" && site.is_some());
+        if headers.get_all(header::ORIGIN).iter().all(is_same) && site.is_none_or(|site| site == "same-origin") {
             return Ok(());
         }
         Err(Problem::new(

@@ -16,6 +16,11 @@ use crate::web::not_found;
 pub const RESOURCE_PATH: &str = "/.well-known/oauth-protected-resource";
 pub const SERVER_PATH: &str = "/.well-known/oauth-authorization-server";
 
+/// Every grant has a refresh token, so `offline_access` changes nothing.
+pub fn scopes() -> Vec<&'static str> {
+    [Scopes::offered(), vec!["offline_access"]].concat()
+}
+
 /// The MCP path that follows the well-known one. The base's own path may come between them.
 fn endpoint<'a>(base: &Base, uri: &'a Uri, well_known: &str) -> Option<&'a str> {
     let rest = uri.path().strip_prefix(well_known)?;
@@ -45,7 +50,7 @@ pub async fn server(State(Server { service, .. }): State<Server>, uri: Uri) -> R
         "token_endpoint": format!("{base}/token"),
         "registration_endpoint": format!("{base}/register"),
         "revocation_endpoint": format!("{base}/revoke"),
-        "scopes_supported": ([Scopes::offered(), vec!["offline_access"]].concat()),
+        "scopes_supported": scopes(),
         "response_types_supported": ["code"],
         "response_modes_supported": ["query"],
         "grant_types_supported": ["authorization_code", "refresh_token"],

@@ -86,6 +86,7 @@ pub fn consent(&Consent { base, person, client, asked, scopes, ticket }: &Consen
         }
         h2 { "It will be able to" }
         (abilities(scopes))
+        @if asked.follows_role() && scopes != Scopes::ALL { p { "If your role is given more later, so is this client." } }
         p.note { "Allow this only if you have just started to connect it yourself." }
         form method="post" action={ (base.path()) (CONSENT_PATH) } {
             input type="hidden" name="ticket" value=(ticket);

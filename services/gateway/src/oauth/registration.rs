@@ -13,6 +13,7 @@ use super::clients::AuthMethod;
 use super::problem::{Answer, Problem, within_rate};
 use super::{ClientMetadata, Server, params};
 use crate::identity::{hash, new_secret};
+use crate::limits::customer;
 use crate::web::Address;
 
 pub async fn register(
@@ -28,7 +29,11 @@ pub async fn register(
     let (id, method) = (uuid::Uuid::new_v4().to_string(), metadata.methods[0]);
     let secret = method.uses_secret().then(|| new_secret("tys_"));
     let limit = service.settings.max_clients;
-    if !service.store.register_client(&id, &metadata, secret.as_deref().map(hash), limit).await? {
+    if !service
+        .store
+        .register_client(&id, &metadata, secret.as_deref().map(hash), &customer(address).to_string(), limit)
+        .await?
+    {
         let why = format!(
             "{limit} clients are registered, the limit (MCP_OAUTH_MAX_CLIENTS), and none is idle. Try again later."
         );

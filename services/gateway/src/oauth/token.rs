@@ -88,7 +88,8 @@ impl Server {
         };
         let (now, login_ends) = (Utc::now(), service.login_ends(found));
         let ends = |lifetime| login_ends.into_iter().fold(now + lifetime, Ord::min);
-        let (access, refresh, scopes) = (new_secret("tya_"), new_secret("tyr_"), scopes.and(role.scopes));
+        let (access, refresh) = (new_secret("tya_"), new_secret("tyr_"));
+        let scopes = if asked.follows_role() && scopes == Scopes::ALL { scopes } else { scopes.and(role.scopes) };
         if scopes.is_empty() {
             return Err(invalid_grant("Your role no longer has any of this grant's scopes. Sign in again."));
         }
@@ -107,7 +108,9 @@ impl Server {
             )));
         }
         let expires_in = (new.access.1 - now).num_seconds().max(1);
-        let tokens = json!({ "access_token": access, "token_type": "bearer", "expires_in": expires_in, "refresh_token": refresh, "scope": scopes.to_string() });
+        // In the client's own words if it has all that it asked for, or it may warn its user that it has not.
+        let scope = if scopes == Scopes::known(&asked.scopes) { asked.scopes.join(" ") } else { scopes.to_string() };
+        let tokens = json!({ "access_token": access, "token_type": "bearer", "expires_in": expires_in, "refresh_token": refresh, "scope": scope });
         Ok(Json(tokens).into_response())
     }
 

@@ -7,6 +7,9 @@ use super::{Store, Stored, promptly};
 use crate::identity::Hash;
 use crate::oauth::ClientMetadata;
 
+/// More unused clients than one address has any use for.
+const HOARD: i64 = 100;
+
 #[derive(sqlx::FromRow)]
 pub struct ClientRow {
     pub metadata: Json<ClientMetadata>,
@@ -18,31 +21,35 @@ pub struct ClientRow {
 impl Store {
     pub async fn client(&self, id: &str) -> Stored<Option<ClientRow>> {
         let sql = "SELECT metadata, secret_hash, fetched_at, known FROM clients WHERE id = $1";
-        promptly(sqlx::query_as(sql).bind(id).fetch_optional(&self.pool)).await
+        self.for_anyone(sqlx::query_as(sql).bind(id).fetch_optional(&self.pool)).await
     }
 
     /// False if there is no room. Room is made only by dropping a client that has no grant and has been idle: for
-    /// longer than a sign-in takes if nobody ever signed in through it, and else for a month. Registrations at the
-    /// same moment can pass the limit by a few.
+    /// longer than a sign-in takes if nobody ever signed in through it, and else for a month. An address that hoards
+    /// clients which nobody has used loses them sooner to others. Registrations at the same moment can pass the limit
+    /// by a few.
     pub async fn register_client(
         &self,
         id: &str,
         metadata: &ClientMetadata,
         secret: Option<Hash>,
+        address: &str,
         limit: u32,
     ) -> Stored<bool> {
         let sql = "WITH load AS (SELECT count(*) >= $4 AS is_full FROM clients WHERE fetched_at IS NULL),
+                   hoarders AS (SELECT address FROM clients WHERE NOT known AND address <> $5 GROUP BY 1 HAVING count(*) > $6),
                    dropped AS (
                        DELETE FROM clients WHERE id = (
                            SELECT id FROM clients WHERE (SELECT is_full FROM load) AND fetched_at IS NULL
-                               AND used_at < now() - CASE WHEN known THEN interval '30 days' ELSE interval '20 minutes' END
+                               AND (used_at < now() - CASE WHEN known THEN interval '30 days' ELSE interval '20 minutes' END
+                                   OR (NOT known AND address IN (SELECT address FROM hoarders)))
                                AND NOT EXISTS (SELECT FROM grants WHERE client = clients.id)
                            ORDER BY known, used_at LIMIT 1 FOR UPDATE SKIP LOCKED)
                        RETURNING 1)
-                   INSERT INTO clients (id, metadata, secret_hash)
-                   SELECT $1, $2, $3 FROM load WHERE NOT is_full OR EXISTS (SELECT FROM dropped)";
+                   INSERT INTO clients (id, metadata, secret_hash, address)
+                   SELECT $1, $2, $3, $5 FROM load WHERE NOT is_full OR EXISTS (SELECT FROM dropped)";
         let insert = sqlx::query(sql).bind(id).bind(Json(metadata)).bind(secret).bind(i64::from(limit));
-        Ok(promptly(insert.execute(&self.pool)).await?.rows_affected() == 1)
+        Ok(self.for_anyone(insert.bind(address).bind(HOARD).execute(&self.pool)).await?.rows_affected() == 1)
     }
 
     /// Keeps a client from being dropped while someone signs in through it.

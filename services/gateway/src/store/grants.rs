@@ -83,7 +83,7 @@ impl Store {
                g.label, coalesce(s.scopes, g.scopes) AS scopes, g.request, g.audience, g.mode, g.uses_key
              FROM secrets s JOIN grants g ON g.id = s.grant_id JOIN principals p ON p.id = g.principal WHERE s.hash = $1"
         );
-        promptly(sqlx::query_as(sql).bind(hash).fetch_optional(&self.pool)).await
+        self.for_anyone(sqlx::query_as(sql).bind(hash).fetch_optional(&self.pool)).await
     }
 
     pub async fn create_grant(&self, new: NewGrant<'_>) -> Stored<GrantId> {
@@ -101,9 +101,11 @@ impl Store {
         Ok(id)
     }
 
-    /// Turns a consent into a code, once.
+    /// Gives a consent its code. Until that is exchanged another can take its place, as after a double click.
     pub async fn approve(&self, consent: Hash, code: Hash, expires_at: DateTime<Utc>) -> Stored<bool> {
-        let sql = "UPDATE secrets SET hash = $2, kind = 'code', expires_at = $3 WHERE hash = $1 AND kind = 'consent'";
+        let sql = "WITH consent AS (SELECT grant_id FROM secrets WHERE hash = $1 AND kind = 'consent'),
+                        earlier AS (DELETE FROM secrets WHERE grant_id = (SELECT grant_id FROM consent) AND kind = 'code')
+                   INSERT INTO secrets (hash, grant_id, kind, expires_at) SELECT $2, grant_id, 'code', $3 FROM consent";
         Ok(promptly(sqlx::query(sql).bind(consent).bind(code).bind(expires_at).execute(&self.pool))
             .await?
             .rows_affected()
@@ -118,7 +120,8 @@ impl Store {
                            rotated_at = CASE WHEN generation = $2 THEN now() ELSE rotated_at END
                        WHERE id = $1 AND (generation = $2 OR ($3 > 0 AND generation = $2 + 1 AND rotated_at > now() - $3 * interval '1 s'))
                        RETURNING id, client),
-                   client AS (UPDATE clients SET used_at = now() WHERE id = (SELECT client FROM rotated))
+                   client AS (UPDATE clients SET used_at = now() WHERE id = (SELECT client FROM rotated)),
+                   consent AS (DELETE FROM secrets WHERE grant_id = (SELECT id FROM rotated) AND kind = 'consent')
                    INSERT INTO secrets (grant_id, generation, kind, hash, expires_at, scopes)
                    SELECT id, $2 + 1, new.* FROM rotated, (VALUES ('access', $4, $5, $8), ('refresh', $6, $7, NULL)) AS new";
         let insert = sqlx::query(sql).bind(spent.grant_id).bind(spent.generation).bind(grace.as_secs_f64());

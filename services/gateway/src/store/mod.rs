@@ -5,9 +5,11 @@ mod clients;
 mod grants;
 mod principals;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::PgPool;
+use tokio::sync::Semaphore;
 
 pub use self::audit::AuditCursor;
 pub use self::grants::{Credential, NewGrant, NewTokens, SecretKind};
@@ -19,6 +21,7 @@ const QUERY_LIMIT: Duration = Duration::from_secs(4);
 #[derive(Clone)]
 pub struct Store {
     pool: PgPool,
+    open_to_anyone: Arc<Semaphore>,
 }
 
 /// Postgres did not do as asked. The cause is for the log, not for callers.
@@ -34,7 +37,17 @@ async fn promptly<T>(query: impl Future<Output = sqlx::Result<T>>) -> Stored<T> 
 
 impl Store {
     pub fn new(pool: PgPool) -> Self {
-        Self { pool }
+        let half = (pool.options().get_max_connections() as usize / 2).max(1);
+        Self { pool, open_to_anyone: Arc::new(Semaphore::new(half)) }
+    }
+
+    /// For a query that anyone can cause. A flood of those leaves connections for revocations and the audit trail.
+    async fn for_anyone<T>(&self, query: impl Future<Output = sqlx::Result<T>>) -> Stored<T> {
+        promptly(async {
+            let _turn = self.open_to_anyone.acquire().await;
+            query.await
+        })
+        .await
     }
 
     pub async fn revocations(&self) -> Stored<i64> {

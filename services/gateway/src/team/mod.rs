@@ -29,7 +29,7 @@ pub async fn command(service: Arc<Service>, request: TeamRequest) -> Result<Team
         };
         let operator = Claims::operator();
         let entry = Entry::new(Kind::Admin, name, outcome).of((operator.id(), operator.name));
-        service.audit.record(entry.with_arguments(&arguments).because(&detail));
+        service.audit.record(entry.with_arguments(&arguments, None).because(&detail));
     }
     Ok(done?)
 }

@@ -60,7 +60,7 @@ async fn newcomer(service: &Service, user: &str) -> Result<PrincipalRow, Failure
     let is_plain = |name: &str| {
         name.len() <= 63 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
     };
-    let has_provider = matches!(service.settings.auth_mode, AuthMode::Oidc | AuthMode::CloudflareAccess);
+    let has_provider = service.settings.auth_mode.has_provider();
     let kind = match (name.strip_prefix("service:"), email_address(&name)) {
         (Some(name), _) if is_plain(name) => PrincipalKind::Service,
         (_, Some(_)) if !has_provider => PrincipalKind::Person,

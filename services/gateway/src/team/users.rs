@@ -34,9 +34,11 @@ pub async fn existing(service: &Service, user: &str) -> Result<PrincipalRow, Fai
         return Ok(found);
     }
     let all = service.store.principals(None).await?;
-    let hint = match nearest(user, all.iter().map(|row| row.name.as_str())).first() {
-        Some(near) => format!("did you mean {near}?"),
-        None => "`toolyard user list` shows them".to_owned(),
+    // Colleagues share a domain, so only what comes before it can tell a slip from a stranger.
+    let person = |name: &str| name.split('@').next().unwrap_or_default().to_owned();
+    let hint = match all.iter().find(|row| !nearest(&person(user), [person(&row.name).as_str()]).is_empty()) {
+        Some(near) => format!("did you mean {}?", near.name),
+        None => "`toolyard user list` shows those who have signed in or been given a token".to_owned(),
     };
     Err(Failure::invalid(format!("there is no user {:?}; {hint}", excerpt(user, 100))))
 }

@@ -78,7 +78,7 @@ async fn every_request(
         let mut entry = Entry::new(Kind::Refusal, &format!("{method} {}", uri.path()), &outcome).at_address(address);
         entry.client = client;
         let entry = entry.because(&cause);
-        service.audit.record_stranger(who.into_iter().fold(entry, Entry::of));
+        service.audit.record_cheap_refusal(who.into_iter().fold(entry, Entry::of));
     }
     response
 }

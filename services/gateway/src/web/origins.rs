@@ -15,6 +15,7 @@ use toolyard_common::settings::{AuthMode, Settings};
 use url::Url;
 
 use super::{REFUSED, rpc_error};
+use crate::oauth::{CALLBACK_PATH, CONSENT_PATH};
 
 const ASKS_PRIVATE_NETWORK: HeaderName = HeaderName::from_static("access-control-request-private-network");
 const ALLOWS_PRIVATE_NETWORK: HeaderName = HeaderName::from_static("access-control-allow-private-network");
@@ -34,7 +35,7 @@ pub async fn check(settings: &Settings, peer: SocketAddr, request: Request, next
         return refuse(header::HOST, "Set PUBLIC_BASE_URL to this address, or add it to TOOLYARD_ALLOWED_HOSTS.");
     };
     // Any client's page may send a browser to sign in. No page may read what it then sees.
-    let is_navigation = request.uri().path().starts_with("/authorize");
+    let is_navigation = ["/authorize", "/login", CALLBACK_PATH, CONSENT_PATH].contains(&request.uri().path());
     let Some(origin) = headers.get(header::ORIGIN).filter(|_| !is_navigation).cloned() else {
         return next.run(request).await;
     };

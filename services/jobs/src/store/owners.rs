@@ -26,6 +26,24 @@ impl Store {
         sqlx::query(sql).bind(workspace).bind(guest).bind(grantees).execute(&self.pool).await.map(drop)
     }
 
+    pub async fn update_guest(&self, guest: OwnerId, grantees: &[String]) -> sqlx::Result<()> {
+        let update = sqlx::query("UPDATE guests SET grantees = $2 WHERE owner = $1 AND grantees <> $2");
+        update.bind(guest).bind(grantees).execute(&self.pool).await.map(drop)
+    }
+
+    /// Other owners' workspaces that they have used, as OWNER/NAME.
+    pub async fn visited_by(&self, guest: OwnerId) -> sqlx::Result<Vec<String>> {
+        let sql = "SELECT w.owner_name || '/' || w.name FROM guests g JOIN workspaces w ON w.id = g.workspace
+                   WHERE g.owner = $1 AND w.owner <> $1 AND w.deleted_at IS NULL ORDER BY 1";
+        sqlx::query_scalar(sql).bind(guest).fetch_all(&self.pool).await
+    }
+
+    pub async fn count_guests_jobs(&self, host: OwnerId) -> sqlx::Result<i64> {
+        let sql = "SELECT count(*) FROM jobs j JOIN workspaces w ON w.id = j.workspace
+                   WHERE j.completed_at IS NULL AND w.owner = $1 AND j.owner <> $1";
+        sqlx::query_scalar(sql).bind(host).fetch_one(&self.pool).await
+    }
+
     /// Whose a job is that a site says is `claimed`'s. A site cannot put jobs in a stranger's name.
     pub async fn owner_of_promoted(&self, workspace: &WorkspaceRow, claimed: &str) -> sqlx::Result<OwnerId> {
         let Some(claimed) = claimed.parse().ok().filter(|claimed: &OwnerId| *claimed != workspace.owner) else {
