@@ -109,7 +109,9 @@ async fn while_postgres_is_down_entries_wait_and_then_calls_are_refused_rather_t
     }
     client.exec(&line).await.failed("BUSY", &["TOOLYARD_AUDIT_BUFFER"]);
     fleet.postgres.restart().await;
-    until("the gateway to catch up", async || fleet.gateway.log().contains("up to date again")).await;
+    let written = "SELECT count(*) FROM toolyard.audit WHERE outcome = 'flood'";
+    until("the gateway to catch up unasked", async || fleet.postgres.sql(written).await == "1").await;
+    fleet.operate(&["audit"]).await;
     assert!(done > 5 && client.sh("wc -l < tally").await == format!("{done}\n"));
     let entries = fleet.rows(&["audit", "--tool", "devbox_exec", "--outcome", "ok"]).await;
     assert_eq!(entries.len(), done + 2);
