@@ -18,6 +18,11 @@ async fn while_postgres_is_down_jobs_go_on_and_calls_that_need_it_say_so() {
     let client = fleet.client.clone();
     let job = client.start_job(&format!("echo x > began; {UNTIL_GO}; echo during; echo x > ended")).await;
     client.await_file("began").await;
+    let clock = "SELECT now_ms FROM toolyard.lease_clock WHERE ticked_at > pg_postmaster_start_time()";
+    let lease_time = async |fleet: &Fleet| {
+        eventually("the lease clock", async || fleet.postgres.sql(clock).await.parse().map(Duration::from_millis)).await
+    };
+    let (watched, before) = (Instant::now(), lease_time(&fleet).await);
     fleet.postgres.kill().await;
     let down = Instant::now();
 
@@ -41,6 +46,9 @@ async fn while_postgres_is_down_jobs_go_on_and_calls_that_need_it_say_so() {
     until("two leases to pass", async || down.elapsed() > Duration::from_secs(8)).await;
 
     fleet.postgres.restart().await;
+    // Otherwise the jobs would survive only if their executor happened to be back before the sweep.
+    let counted = lease_time(&fleet).await - before;
+    assert!(counted + Duration::from_secs(5) < watched.elapsed(), "the outage ran leases down by {counted:?}");
     for (job, output) in [(job, "during\n"), (unconfirmed.job_id(), "late\n")] {
         assert_has!(client.finished(&job).await, { "status": "succeeded" });
         assert_has!(client.logs(&job).await, { "stdout": output });
