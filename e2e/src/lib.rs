@@ -17,7 +17,7 @@ pub use crate::balancer::Balancer;
 pub use crate::client::{Answer, Client, messages_in};
 pub use crate::process::{Process, descendants, is_alive, resident_kib, signal};
 pub use crate::proxy::{Line, Proxy};
-pub use crate::rigs::{Nats, Postgres, free_port};
+pub use crate::rigs::{Nats, Postgres, await_port, free_port};
 pub use crate::stack::{Fleet, Folder, Server, Settings};
 
 /// Generous, since only a failing test waits this long.

@@ -19,6 +19,10 @@ pub fn free_port() -> u16 {
     candidates.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
+pub async fn await_port(port: u16) {
+    until("a port to open", async || tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
+}
+
 pub struct Postgres {
     pub process: Process,
     pub port: u16,
@@ -122,7 +126,7 @@ impl Nats {
             .args(["-a", "127.0.0.1", "-p", &port.to_string()])
             .args(config.iter().flat_map(|config| [Path::new("-c"), config]));
         let process = Process::start(command, &folder.join("nats.log"));
-        until("NATS", async || tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
+        await_port(port).await;
         Self { process, port }
     }
 

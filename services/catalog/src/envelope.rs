@@ -84,6 +84,15 @@ impl Failure {
         Self::new(Code::InvalidArgument, message)
     }
 
+    pub fn cancelled_call() -> Self {
+        Self::new(Code::Cancelled, "The call was cancelled.")
+    }
+
+    pub fn expired_call() -> Self {
+        let message = "The call arrived after its deadline, so nothing was done. If this persists, check the clocks.";
+        Self::new(Code::Unavailable, message)
+    }
+
     pub fn unsupported_tool(name: &str) -> Self {
         Self::new(Code::Unsupported, format!("This part of the installation is too old for {name}. Upgrade it."))
     }

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use toolyard_catalog::{Code, Failure, Reply, Tool, ToolId, command};
 use toolyard_proto::v1::{Fault, ToolCall, ToolResult};
 
-use crate::workspace::{Link, Setback, Workspace, expired, not_held};
+use crate::workspace::{Link, Setback, Workspace, not_held};
 use crate::{Worker, foreground, lifecycle, status};
 
 /// A cancel can overtake its call, whose body may still be streaming in.
@@ -97,7 +97,7 @@ async fn dispatch(
     cancelled: &CancellationToken,
 ) -> Result<ToolResult, Unanswered> {
     if call.expired() {
-        return Err(expired().into());
+        return Err(Failure::expired_call().into());
     }
     let workspace = worker.holding(&call.hold.clone().unwrap_or_default()).await;
     let workspace = workspace.filter(|_| !worker.intake.stopping().is_cancelled()).ok_or_else(not_held)?;
@@ -118,7 +118,7 @@ async fn dispatch(
         }
         _ if tool.is_read_only() => {
             let forwarded = cancelled.run_until_cancelled(forward(&workspace, call)).await;
-            forwarded.unwrap_or_else(|| Err(foreground::cancelled_call().into()))
+            forwarded.unwrap_or_else(|| Err(Failure::cancelled_call().into()))
         }
         _ => {
             worker.policy.allow_change(&workspace)?;

@@ -44,7 +44,7 @@ pub async fn run(
     let queue_limit = worker.settings.foreground_queue_timeout.unwrap_or(Duration::MAX);
     let permit = tokio::select! {
         biased;
-        () = cancelled.cancelled() => return Err(cancelled_call().into()),
+        () = cancelled.cancelled() => return Err(Failure::cancelled_call().into()),
         permit = worker.admission.acquire(owner, spec.resource_class(), Lane::Interactive) => permit,
         () = sleep(queue_limit) => {
             let message = format!("No slot came free in {queue_limit:?}, so the command was not run. devbox_exec_start waits longer.");
@@ -127,8 +127,4 @@ async fn leave_queued(
             Err(Failure::new(Code::Unavailable, message).with("job_id", id.as_str()).with("job_confirmed", false))
         }
     }
-}
-
-pub fn cancelled_call() -> Failure {
-    Failure::new(Code::Cancelled, "The call was cancelled.")
 }

@@ -162,7 +162,7 @@ impl Workspace {
             }
             tonic::Code::AlreadyExists => return Setback::Repeat,
             tonic::Code::FailedPrecondition => self.give_up(),
-            tonic::Code::OutOfRange => expired(),
+            tonic::Code::OutOfRange => Failure::expired_call(),
             tonic::Code::Unimplemented => {
                 Failure::new(Code::Unsupported, "The workspace's runner is too old for this.")
             }
@@ -232,13 +232,6 @@ impl Workspace {
 
 pub fn not_held() -> Failure {
     Failure::new(Code::NotHeld, "The workspace is moving to another executor, and nothing was done. Try again.")
-}
-
-pub fn expired() -> Failure {
-    Failure::new(
-        Code::Unavailable,
-        "The call arrived after its deadline, so nothing was done. If this persists, check the clocks.",
-    )
 }
 
 /// Looks in on the runner until the workspace is lost: finds the jobs that nobody follows, replaces a runner that

@@ -118,7 +118,7 @@ impl Service {
             let request = self.bus.request_within(self.answer_limit(), executor.call(), &call);
             let Some(answer) = cancelled.run_until_cancelled(request).await else {
                 self.bus.publish(executor.cancel(), &CancelCall { call_id: call.id }).await;
-                return Err(cancelled_call());
+                return Err(Failure::cancelled_call());
             };
             let error = match answer {
                 Ok(result) => {
@@ -157,11 +157,7 @@ async fn until_cancelled<T>(
     cancelled: &CancellationToken,
     work: impl Future<Output = Result<T, Failure>>,
 ) -> Result<T, Failure> {
-    cancelled.run_until_cancelled(work).await.unwrap_or_else(|| Err(cancelled_call()))
-}
-
-fn cancelled_call() -> Failure {
-    Failure::new(Code::Cancelled, "The call was cancelled.")
+    cancelled.run_until_cancelled(work).await.unwrap_or_else(|| Err(Failure::cancelled_call()))
 }
 
 pub fn jobs_failure(error: BusError, is_harmless: bool) -> Failure {

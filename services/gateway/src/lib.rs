@@ -87,6 +87,11 @@ impl Listening {
         self.identity.token.as_ref()
     }
 
+    /// Where an OpenID provider sends people back to.
+    pub fn callback_url(&self) -> String {
+        oauth::callback_url(&self.base)
+    }
+
     /// `pool` must be migrated.
     pub async fn serve(self, bus: Bus, pool: PgPool) -> anyhow::Result<Gateway> {
         let Self { settings, listener, toolsets, local_url, base, identity, oauth } = self;

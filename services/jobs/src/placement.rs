@@ -78,12 +78,14 @@ impl Service {
     ) -> Result<WorkspaceRow> {
         let (owner, wanted) = (caller.id.parse()?, Wanted { caller, profile, site });
         let suits = |executor: &ExecutorRow| wanted.profile_at(executor).is_some() && !executor.draining;
-        // A caller who is refused by their role is told so at once, without the wait for a worker.
+        // Only an absent worker is waited for: a caller whom those online refuse is told so at once.
         let online = self.living_executors(|_| true).await?;
-        if !online.iter().any(suits) && online.iter().any(|executor| wanted.offers(executor).next().is_some()) {
-            return Err(wanted.why_not(&online).into());
-        }
-        let Some(executor) = self.await_executor(suits).await? else {
+        let executor = if online.iter().any(|executor| wanted.offers(executor).next().is_some()) {
+            least_crowded(online.iter().filter(|executor| suits(executor)).cloned())
+        } else {
+            self.await_executor(suits).await?
+        };
+        let Some(executor) = executor else {
             return Err(wanted.why_not(&self.living_executors(|_| true).await?).into());
         };
         let profile = wanted.profile_at(&executor).unwrap_or_default();
@@ -165,8 +167,7 @@ impl Service {
         let deadline = Instant::now() + WAIT_FOR_A_WORKER;
         let mut backoff = Backoff::up_to(Duration::from_millis(200));
         loop {
-            let living = self.living_executors(&suits).await?;
-            let best = living.into_iter().min_by(|one, other| one.crowding().total_cmp(&other.crowding()));
+            let best = least_crowded(self.living_executors(&suits).await?);
             if best.is_some() || Instant::now() >= deadline {
                 return Ok(best);
             }
@@ -197,6 +198,10 @@ impl Service {
     async fn ping(&self, site: &SiteId, executor: ExecutorId) -> std::result::Result<Empty, BusError> {
         self.bus.request_within(PING_LIMIT, Executor(site, executor).ping(), &Empty {}).await
     }
+}
+
+fn least_crowded(executors: impl IntoIterator<Item = ExecutorRow>) -> Option<ExecutorRow> {
+    executors.into_iter().min_by(|one, other| one.crowding().total_cmp(&other.crowding()))
 }
 
 /// What a new workspace must be.

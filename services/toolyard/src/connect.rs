@@ -46,17 +46,10 @@ pub fn banner(settings: &Settings, listening: &Listening) -> String {
             settings.token_file().display()
         ),
     };
-    let (who, provider_note) = match settings.auth_mode {
-        AuthMode::Oidc => {
-            let callback = mcp_url(settings, &Owner::with(settings, local.clone()));
-            let note = format!(
-                "The provider must allow the redirect URI {}/oauth/callback.\n",
-                callback.trim_end_matches("/mcp")
-            );
-            ("has the mcp:host scopes", note)
-        }
-        AuthMode::CloudflareAccess => ("has the mcp:host scopes", String::new()),
-        _ => ("can connect", String::new()),
+    let who = if settings.auth_mode.has_provider() { "has the mcp:host scopes" } else { "can connect" };
+    let provider_note = match settings.auth_mode {
+        AuthMode::Oidc => format!("The provider must allow the redirect URI {}.\n", listening.callback_url()),
+        _ => String::new(),
     };
     format!(
         "Toolyard is ready at {local}\n\n{}\n{token_note}{provider_note}\

@@ -72,19 +72,22 @@ pub fn millis(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<Duration> {
     move |text| number(range.clone())(text).map(Duration::from_millis)
 }
 
+/// A whole number, times what `scale` gives for the unit after it.
+fn with_unit(text: &str, scale: impl Fn(&str) -> Option<u64>) -> Option<u64> {
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    digits.parse::<u64>().ok()?.checked_mul(scale(&unit.trim().to_ascii_lowercase())?)
+}
+
 /// A count with an optional `kb`, `mb` or `gb`, which are powers of 1024.
 pub fn size(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<u64> {
     move |text| {
-        let text = text.to_ascii_lowercase();
-        let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-        let scale = match unit.trim() {
+        let size = with_unit(text, |unit| match unit {
             "" | "b" => Some(1),
             "k" | "kb" | "kib" => Some(1 << 10),
             "m" | "mb" | "mib" => Some(1 << 20),
             "g" | "gb" | "gib" => Some(1 << 30),
             _ => None,
-        };
-        let size = digits.parse::<u64>().ok().zip(scale).and_then(|(count, scale)| count.checked_mul(scale));
+        });
         size.filter(|size| range.contains(size))
             .ok_or_else(|| format!("a size from {} to {}, such as 4096 or 16mb", range.start(), range.end()))
     }
@@ -168,17 +171,14 @@ pub fn site(text: &str) -> Parsed<toolyard_proto::SiteId> {
 /// A length of time such as `90s`, `15m`, `12h` or `7d`.
 pub fn span(seconds: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<Duration> {
     move |text| {
-        let text = text.to_ascii_lowercase();
-        let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-        let scale = match unit.trim() {
-            "" if digits == "0" => Some(0),
+        let length = with_unit(text, |unit| match unit {
+            "" if text.trim_end() == "0" => Some(0),
             "s" => Some(1),
             "m" | "min" => Some(60),
             "h" => Some(3600),
             "d" => Some(86_400),
             _ => None,
-        };
-        let length = digits.parse::<u64>().ok().zip(scale).and_then(|(count, scale)| count.checked_mul(scale));
+        });
         let (least, most) = (seconds.start(), seconds.end());
         let most = if most % 86_400 == 0 { format!("{}d", most / 86_400) } else { format!("{most}s") };
         let length = length.filter(|length| seconds.contains(length)).map(Duration::from_secs);

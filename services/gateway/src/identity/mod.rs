@@ -201,6 +201,8 @@ impl Service {
             return Err(refuse(why));
         }
         let row = self.store.record_principal(claims).await?;
+        // Their name or groups may have changed.
+        self.spread_revocations(None).await;
         // Jobs in a workspace that was shared with a group end when their owner has left it.
         let known_as = Principal { name: row.name.clone(), groups: row.groups.clone(), ..Principal::default() };
         let command = Some(Command::KnownAs(Grantees { names: access::grantees(&known_as) }));

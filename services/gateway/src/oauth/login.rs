@@ -117,14 +117,11 @@ impl Server {
         let (person, role) = match service.log_in(claims).await {
             Ok(found) => found,
             Err(Unauthenticated::Invalid(why, who)) => {
-                service.spread_revocations(None).await;
                 let problem = Problem::new("access_denied", format!("You cannot use this server: {why}.")).about(who);
                 return Ok(self.turn_away(problem, purpose.map(|(_, asked)| asked)));
             }
-            Err(_) => return Err(Problem::unavailable("Toolyard's database cannot be reached. Try again shortly.")),
+            Err(_) => return Err(Problem::no_database()),
         };
-        // Their groups may have changed.
-        service.spread_revocations(None).await;
         let mut entry =
             Entry::new(Kind::Login, service.settings.auth_mode.name(), audit::OK).of(person.who()).at_address(address);
         (entry.client, entry.client_name) =
@@ -149,7 +146,7 @@ impl Server {
 
     async fn seal(&self, pending: &Pending) -> Answer<String> {
         let keys = self.service.store.signing_keys(&random_secret()).await?;
-        let sign = |(_, secret): &(i64, String)| {
+        let sign = |secret: &String| {
             jsonwebtoken::encode(
                 &Header::new(Algorithm::HS256),
                 pending,
@@ -162,7 +159,7 @@ impl Server {
     }
 
     async fn unseal(&self, sealed: &str) -> Answer<Option<Pending>> {
-        let open = |(_, secret): (i64, String)| {
+        let open = |secret: String| {
             let key = DecodingKey::from_secret(secret.as_bytes()).ok()?;
             jsonwebtoken::decode(sealed, &key, &Validation::new(Algorithm::HS256)).ok().map(|opened| opened.claims)
         };

@@ -34,6 +34,10 @@ const STEP_LIMIT: Duration = Duration::from_mins(10);
 pub const CALLBACK_PATH: &str = "/oauth/callback";
 pub const CONSENT_PATH: &str = "/authorize/consent";
 
+pub fn callback_url(base: &Base) -> String {
+    format!("{base}{CALLBACK_PATH}")
+}
+
 pub struct OAuth {
     pub oidc: Option<Oidc>,
     /// For the documents and keys that clients name.
@@ -52,7 +56,7 @@ impl OAuth {
     pub fn new(settings: &Arc<Settings>, base: &Base) -> anyhow::Result<Self> {
         let is_oidc = settings.auth_mode == AuthMode::Oidc;
         Ok(Self {
-            oidc: is_oidc.then(|| Oidc::new(settings, format!("{base}{CALLBACK_PATH}"))).transpose()?,
+            oidc: is_oidc.then(|| Oidc::new(settings, callback_url(base))).transpose()?,
             guarded: Guarded::new(settings, Duration::from_secs(5))?,
             client_keys: Mutex::default(),
             sign_ins: PerAddress::new(settings.sign_in_rate),

@@ -44,6 +44,10 @@ impl Problem {
         Self { retry_after: Some(Duration::from_secs(5)), ..Self::new("temporarily_unavailable", description) }
     }
 
+    pub fn no_database() -> Self {
+        Self::unavailable("Toolyard's database cannot be reached. Try again shortly.")
+    }
+
     pub fn too_many(description: String, wait: Duration) -> Self {
         Self { status: StatusCode::TOO_MANY_REQUESTS, retry_after: Some(wait), ..Self::unavailable(description) }
     }
@@ -84,7 +88,7 @@ impl Problem {
 impl From<Outage> for Problem {
     fn from(outage: Outage) -> Self {
         tracing::debug!("{outage}");
-        Self::unavailable("Toolyard's database cannot be reached. Try again shortly.")
+        Self::no_database()
     }
 }
 

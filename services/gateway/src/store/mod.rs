@@ -54,15 +54,15 @@ impl Store {
         promptly(sqlx::query_scalar("SELECT count FROM revocations").fetch_one(&self.pool)).await
     }
 
-    /// The keys that are accepted, with their ids, the one to sign with first. `first` becomes one if there is none.
-    pub async fn signing_keys(&self, first: &str) -> Stored<Vec<(i64, String)>> {
+    /// The keys that are accepted, the one to sign with first. `first` becomes one if there is none.
+    pub async fn signing_keys(&self, first: &str) -> Stored<Vec<String>> {
         let sql = "WITH made AS (
                        INSERT INTO signing_keys (secret) SELECT $1
                        WHERE NOT EXISTS (SELECT FROM signing_keys WHERE retired_at IS NULL) RETURNING id, secret)
-                   SELECT id, secret FROM made UNION ALL
-                   SELECT id, secret FROM signing_keys WHERE retired_at IS NULL OR retired_at > now() - interval '1 hour'
+                   SELECT secret, id FROM made UNION ALL
+                   SELECT secret, id FROM signing_keys WHERE retired_at IS NULL OR retired_at > now() - interval '1 hour'
                    ORDER BY id DESC";
-        promptly(sqlx::query_as(sql).bind(first).fetch_all(&self.pool)).await
+        promptly(sqlx::query_scalar(sql).bind(first).fetch_all(&self.pool)).await
     }
 
     /// Returns the new key's id.

@@ -14,6 +14,7 @@ use toolyard_common::VERSION;
 
 use super::App;
 use crate::Service;
+use crate::base::Base;
 use crate::oauth::metadata::RESOURCE_PATH;
 
 /// These routes need no token, so they must not be a way to load the database.
@@ -45,9 +46,8 @@ pub async fn ready(State(app): State<Arc<App>>) -> (StatusCode, Json<JsonObject>
 
 pub async fn describe(app: &App, is_trusted: bool, is_bridged: bool) -> Json<JsonObject> {
     let settings = &app.service.settings;
-    let plain = |url: &url::Url| url.as_str().trim_end_matches('/').to_owned();
-    let (local, public) = (plain(&app.service.local_url), settings.public_base_url.as_ref().map(plain));
-    let base = public.as_ref().unwrap_or(&local);
+    let (base, local) = (app.service.base.as_str(), Base::new(&app.service.local_url));
+    let public = settings.public_base_url.is_some().then_some(base);
     let oauth = settings.serves_oauth().then(|| {
         let metadata = format!("{base}{RESOURCE_PATH}");
         object! { "issuer": base, "resourceMetadataUrl": metadata, "legacyResourceMetadataUrl": format!("{metadata}/mcp") }
@@ -61,7 +61,7 @@ pub async fn describe(app: &App, is_trusted: bool, is_bridged: bool) -> Json<Jso
         "runtime_mode": settings.runtime_mode.name(),
         "platform": std::env::consts::OS,
         "public_base_url": public,
-        "local_base_url": local,
+        "local_base_url": local.as_str(),
         "mcp_url": format!("{base}/mcp"),
         "root_mcp_url": format!("{base}/"),
         "oauth": oauth,

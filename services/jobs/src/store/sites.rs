@@ -8,6 +8,7 @@ use toolyard_proto::{ExecutorId, SiteId};
 
 use super::{Store, decode, sql_millis};
 
+#[derive(Clone)]
 pub struct ExecutorRow {
     pub id: ExecutorId,
     pub site: SiteId,

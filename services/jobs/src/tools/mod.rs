@@ -29,9 +29,7 @@ pub async fn call(service: &Service, call: &ToolCall) -> Reply {
     let tool = Tool::named(&call.tool).map(|tool| tool.id);
     let work = async {
         if call.expired() {
-            let message =
-                "The call arrived after its deadline, so nothing was done. If this persists, check the clocks.";
-            return Err(Failure::new(Code::Unavailable, message).into());
+            return Err(Failure::expired_call().into());
         }
         match tool {
             Some(ToolId::ExecStart) => start::start(service, call, command::exec_start(call)?).await,

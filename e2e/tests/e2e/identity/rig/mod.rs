@@ -7,7 +7,7 @@ mod site;
 use std::fs;
 
 use serde_json::{Value, json};
-use toolyard_e2e::{Balancer, Client, Fleet, Folder, Process, Settings, eventually, free_port, until};
+use toolyard_e2e::{Balancer, Client, Fleet, Folder, Process, Settings, await_port, eventually, free_port, until};
 
 pub use self::app::{App, Reply, VERIFIER};
 pub use self::browser::{Browser, Page};
@@ -139,10 +139,6 @@ impl Team {
         })
         .await
     }
-}
-
-async fn await_port(port: u16) {
-    until("a port to open", async || tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
 }
 
 #[track_caller]

@@ -8,9 +8,9 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use serde_json::{Value, json};
-use toolyard_e2e::{Folder, Process, free_port};
+use toolyard_e2e::{Folder, Process, await_port, free_port};
 
-use super::{await_port, merged};
+use super::merged;
 
 pub fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
