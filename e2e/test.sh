@@ -13,7 +13,7 @@ cd "$root"
 source deploy/prerequisites.sh
 
 plain_tiers=(unit host)
-all_tiers=("${plain_tiers[@]}" faults identity)
+all_tiers=("${plain_tiers[@]}" faults identity containers podman compose)
 
 tiers=()
 selection=()
@@ -39,10 +39,21 @@ export TOOLYARD_E2E_ROOT=$root
 export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
 
 # Most of a black-box test's time is spent waiting, so more of them run at once than there are cores.
+rig=()
 black_box() {
   [ ${#selection[@]} = 0 ] || set -- "${selection[@]}"
   cargo build --locked --workspace --bin toolyard
-  cargo test --locked --workspace --test e2e -- --test-threads "$(($(nproc) * 2 + 1))" "$@"
+  cargo test --locked --workspace --test e2e --no-run
+  "${rig[@]}" cargo test --offline --workspace --test e2e -- --test-threads "$(($(nproc) * 2 + 1))" "$@"
+}
+
+# $1 is the engine.
+with_engine() {
+  local rig=(e2e/rig/engines.sh env "TOOLYARD_E2E_BACKEND=$1")
+  e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
+  install_missing openssl:openssl chromium:chromium
+  deploy/build-runner.sh
+  black_box "${@:2}"
 }
 
 for tier in "${tiers[@]}"; do
@@ -60,5 +71,8 @@ for tier in "${tiers[@]}"; do
       install_missing openssl:openssl chromium:chromium
       black_box identity::
       ;;
+    containers) with_engine docker suite:: sandbox:: containers:: ;;
+    podman) with_engine podman sandbox:: suite::commands suite::edits suite::workspaces containers::lifecycle --skip outlasts ;;
+    compose) with_engine docker compose:: ;;
   esac
 done

@@ -1,7 +1,7 @@
 """Drives Toolyard through the official Python SDK. Started by run.sh; client.ts takes the same steps.
 
 In examples.json, $DIR stands for a fresh folder and $JOB for the job that was started last. An example with "error"
-must fail with that code, and any other must succeed.
+must fail with that code, and any other must succeed. Each tool has one that succeeds, or one that says what it "needs".
 """
 
 import asyncio
@@ -149,7 +149,7 @@ async def schemas(client: Client, folder: str) -> None:
     print(f"ok listed all {len(tools)} tools")
 
     examples = json.loads(Path(__file__).with_name("examples.json").read_text())
-    unmatched = set(tools) ^ {example["tool"] for example in examples if "error" not in example}
+    unmatched = set(tools) ^ {example["tool"] for example in examples if "error" not in example or "needs" in example}
     assert not unmatched, f"Tools without an example, or examples without a tool: {unmatched}"
     assert any("error" in example for example in examples), "No example is an error"
 

@@ -126,7 +126,7 @@ async function schemas({ client, callTool }: Connection, folder: string): Promis
   console.log(`ok listed all ${names.length} tools`);
 
   const examples: Example[] = JSON.parse(readFileSync(new URL("examples.json", import.meta.url), "utf8"));
-  const covered = new Set(examples.filter((example) => !example.error).map((example) => example.tool));
+  const covered = new Set(examples.filter((example) => !example.error || example.needs).map((example) => example.tool));
   assert.deepEqual([...covered].sort(), names);
   assert(examples.some((example) => example.error), "No example is an error");
 

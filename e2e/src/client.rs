@@ -25,6 +25,7 @@ pub struct Client {
 pub struct Answer {
     structured: Value,
     pub text: String,
+    pub is_error: bool,
 }
 
 impl Deref for Answer {
@@ -40,9 +41,15 @@ impl Answer {
         let answer = Self {
             structured: result["structuredContent"].clone(),
             text: result["content"][0]["text"].as_str().unwrap().to_owned(),
+            is_error: result["isError"].as_bool().unwrap(),
         };
-        assert_eq!(result["isError"], !answer.is_ok());
         assert_eq!(answer.is_ok(), answer["data"].get("code").is_none(), "{}", answer.summary());
+        if answer.get("success").is_some() {
+            assert_eq!(answer["success"], answer.is_ok());
+            assert!(serde_json::from_str::<Value>(&answer.text).unwrap() == answer.structured, "the text form differs");
+            return answer;
+        }
+        assert_eq!(answer.is_error, !answer.is_ok());
         assert!(answer.get("exitCode").is_some() && answer["truncated"].is_boolean());
         assert!(
             answer.text.starts_with(answer.summary()) && answer.text.ends_with(answer.stderr()),
@@ -172,6 +179,23 @@ impl Client {
     /// The stdout of a command that must succeed.
     pub async fn sh(&self, command: &str) -> String {
         self.exec(command).await.succeeded().stdout().to_owned()
+    }
+
+    pub async fn as_root(&self, command: &str) -> Answer {
+        self.call("devbox_exec", json!({ "command": command, "user": "root" })).await
+    }
+
+    pub async fn run_code(&self, language: &str, code: &str) -> Answer {
+        self.call("execute_sandboxed_code", json!({ "language": language, "code": code })).await
+    }
+
+    /// The default workspace's `devbox_status`, which does not wake it.
+    pub async fn state(&self) -> Value {
+        self.ok("devbox_status", json!({})).await.data().clone()
+    }
+
+    pub async fn await_sleep(&self) {
+        crate::until("the workspace to sleep", async || self.state().await["running"] == false).await;
     }
 
     pub async fn write(&self, path: &str, content: &str) {

@@ -4,6 +4,7 @@
 
 mod balancer;
 mod client;
+mod engine;
 mod process;
 mod proxy;
 mod rigs;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 
 pub use crate::balancer::Balancer;
 pub use crate::client::{Answer, Client, messages_in};
+pub use crate::engine::{Engine, WORKSPACE_IMAGE};
 pub use crate::process::{Process, descendants, is_alive, resident_kib, signal};
 pub use crate::proxy::{Line, Proxy};
 pub use crate::rigs::{Nats, Postgres, await_port, free_port};

@@ -9,7 +9,8 @@ use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
 use crate::{
-    Client, Nats, Postgres, Process, binary, clients_folder, descendants, eventually, free_port, repository, signal,
+    Client, Engine, Nats, Postgres, Process, binary, clients_folder, descendants, eventually, free_port, repository,
+    signal,
 };
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
@@ -81,10 +82,16 @@ impl Folder {
 
     /// The living runners of every data directory in here.
     pub fn runners(&self) -> Vec<u32> {
-        self.runners_in("")
+        let in_containers = self.container_sites().into_iter().flat_map(|data| Engine::get().runners(&data));
+        self.runners_in("").into_iter().chain(in_containers).collect()
     }
 
-    /// Those of the data directories whose names end so.
+    fn container_sites(&self) -> Vec<PathBuf> {
+        let all = fs::read_dir(self.path()).into_iter().flatten().flatten().map(|entry| entry.path());
+        all.filter(|data| data.join("containers").exists() && Engine::of_suite().is_some()).collect()
+    }
+
+    /// Those on the host, of the data directories whose names end so.
     pub fn runners_in(&self, name: &str) -> Vec<u32> {
         let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let states = entries(self.path().to_owned())
@@ -103,7 +110,8 @@ impl Folder {
 impl Drop for Folder {
     /// Runners outlive their servers by design.
     fn drop(&mut self) {
-        for runner in self.runners() {
+        self.container_sites().iter().for_each(|data| Engine::get().remove_site(&crate::engine::fingerprint(data)));
+        for runner in self.runners_in("") {
             signal(runner, Signal::SIGSTOP);
             descendants(runner).into_iter().chain([runner]).for_each(|pid| signal(pid, Signal::SIGKILL));
         }
@@ -124,8 +132,15 @@ impl Server {
 
     /// The server of a test that every back end must pass. Such a test sees the workspace only through the tools.
     pub async fn for_suite(settings: Settings<'_>) -> Self {
-        let backend = std::env::var("TOOLYARD_E2E_BACKEND").unwrap_or_else(|_| "host".to_owned());
-        Self::start(&[&[("DEVBOX_RUNTIME_MODE", backend.as_str())], settings].concat()).await
+        Self::configured("", settings).await
+    }
+
+    /// The same, with a `toolyard.toml`.
+    pub async fn configured(toml: &str, settings: Settings<'_>) -> Self {
+        let (folder, engine) = (Folder::default(), Engine::of_suite());
+        fs::write(folder.join("toolyard.toml"), toml).unwrap();
+        let backend: Vec<_> = engine.iter().flat_map(Engine::settings).collect();
+        Self::start_in(folder, &[&backend, settings].concat(), |_| {}).await
     }
 
     pub async fn start_in(folder: Folder, settings: Settings<'_>, adjust: impl FnOnce(&mut Command)) -> Self {

@@ -36,6 +36,14 @@ pub mod runner_dir {
     pub const JOBS: &str = "jobs";
 }
 
+/// Where programs in a sandbox find the proxy, which is the runner's end of the tunnel.
+pub const PROXY_ADDRESS: &str = "127.0.0.1:18080";
+
+/// How much of one gRPC stream may be on its way. A connection's own window is larger than all of its streams'
+/// together, so a stalled download holds up no other call.
+pub const STREAM_WINDOW_BYTES: u32 = 256 << 10;
+pub const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
+
 /// How a group is named where principals are listed.
 pub const GROUP_PREFIX: &str = "group:";
 

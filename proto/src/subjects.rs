@@ -35,28 +35,41 @@ pub enum Sites<'a> {
 }
 
 impl Sites<'_> {
-    fn to_jobs<Request, Reply>(self, method: &str) -> Subject<Request, Reply> {
+    fn to<Request, Reply>(self, service: &str, method: &str) -> Subject<Request, Reply> {
         let site = match self {
             Sites::One(site) => site.as_str(),
             Sites::All => "*",
         };
-        Subject::new(format!("site.{site}.jobs.{method}"))
+        Subject::new(format!("site.{site}.{service}.{method}"))
     }
 
     pub fn sync(self) -> Subject<SyncRequest, SyncReply> {
-        self.to_jobs("sync")
+        self.to("jobs", "sync")
     }
 
     pub fn create_job(self) -> Subject<CreateJobRequest, Empty> {
-        self.to_jobs("create")
+        self.to("jobs", "create")
     }
 
     pub fn claim(self) -> Subject<ClaimRequest, ClaimReply> {
-        self.to_jobs("claim")
+        self.to("jobs", "claim")
     }
 
     pub fn report(self) -> Subject<ReportRequest, JobProgress> {
-        self.to_jobs("report")
+        self.to("jobs", "report")
+    }
+
+    pub fn census(self) -> Subject<WorkspaceIds, Census> {
+        self.to("jobs", "census")
+    }
+
+    /// The credentials of a workspace that the site holds.
+    pub fn keyring(self) -> Subject<Hold, Keyring> {
+        self.to("gateway", "keyring")
+    }
+
+    pub fn egress_refused(self) -> Subject<EgressRefusal, Empty> {
+        self.to("gateway", "refused")
     }
 }
 
@@ -98,6 +111,10 @@ impl Executor<'_> {
         self.subject("refresh")
     }
 
+    pub fn keyring_changed(self) -> Subject<KeyringChanged, Empty> {
+        self.subject("keyring")
+    }
+
     pub fn wake(self) -> Subject<JobNotice> {
         self.subject("wake")
     }
@@ -125,6 +142,10 @@ pub fn admin() -> Subject<AdminRequest, AdminReply> {
 
 pub fn owner() -> Subject<OwnerRequest, OwnerReply> {
     Subject::new("svc.jobs.owner")
+}
+
+pub fn holder() -> Subject<HolderRequest, Workspace> {
+    Subject::new("svc.jobs.holder")
 }
 
 pub fn jobs_echo() -> Subject<Empty, Empty> {
@@ -162,12 +183,14 @@ impl Permissions {
             "svc.jobs.overview",
             "svc.jobs.view",
             "svc.jobs.owner",
+            "svc.jobs.holder",
             "svc.gateway.cancelled",
             "svc.gateway.revocations",
             "site.*.executor.*.call",
             "site.*.executor.*.cancel",
+            "site.*.executor.*.keyring",
         ];
-        Self::of_service("gateway", &publish, &["svc.gateway.*"])
+        Self::of_service("gateway", &publish, &["svc.gateway.*", "site.*.gateway.*"])
     }
 
     pub fn jobs() -> Self {

@@ -1,9 +1,12 @@
 //! The black-box tests, in one binary. A module's name is what `e2e/test.sh` selects a tier by.
 #![expect(clippy::unwrap_used, reason = "a test's helpers fail by panicking too")]
 
+mod compose;
+mod containers;
 mod faults;
 mod host;
 mod identity;
+mod sandbox;
 mod suite;
 
 /// A shell line that waits until the test creates the file `go`.

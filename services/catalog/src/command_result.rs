@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use toolyard_proto::v1::{Ending, OutputShape, RunReply};
+use toolyard_proto::v1::{Ending, OutputShape, RunReply, ShapedOutput};
 use toolyard_proto::{JobId, millis};
 
 use crate::{Code, Reply, excerpt, object, output_report};
@@ -29,7 +29,7 @@ pub fn started(
         reply.exit_code = outcome.exit_code;
         reply.summary = match (outcome.ending(), outcome.exit_code) {
             (Ending::Exited, Some(0)) => "Exited with code 0.".to_owned(),
-            (Ending::Exited, Some(code)) => {
+            (Ending::Exited, Some(code)) if outcome.error_code.is_empty() => {
                 reply.fail(Code::ExitNonzero.name());
                 let complaint = stderr.text.lines().rev().map(str::trim).find(|line| !line.is_empty());
                 let complaint =
@@ -41,6 +41,10 @@ pub fn started(
                 format!("{}: {}", outcome.error_code, outcome.error)
             }
         };
+        outcome.notices.iter().for_each(|notice| reply.note(notice));
+        if outcome.oom_killed {
+            reply.data.insert("oom_killed".to_owned(), true.into());
+        }
         if !outcome.background_pids.is_empty() {
             let pids = &outcome.background_pids;
             reply.note(&format!(
@@ -50,12 +54,7 @@ pub fn started(
             reply.data.insert("background_pids".to_owned(), pids.clone().into());
         }
     }
-    for (name, stream) in
-        [("stdout", &stdout), ("stderr", &stderr)].into_iter().filter(|(_, stream)| stream.dropped_chars > 0)
-    {
-        reply.truncated = true;
-        reply.note(&format!("{} of {} characters of {name} are left out.", stream.dropped_chars, stream.total_chars));
-    }
+    note_cuts(&mut reply, &stdout, &stderr);
     if let Some(Promotion { id, is_confirmed }) = promotion {
         let status = run.outcome.as_ref().map_or("running", |outcome| outcome.status());
         reply.data.extend(object! { "job_id": id.as_str(), "status": status, "job_confirmed": is_confirmed });
@@ -79,6 +78,15 @@ pub fn started(
     reply
 }
 
+pub fn note_cuts(reply: &mut Reply, stdout: &ShapedOutput, stderr: &ShapedOutput) {
+    for (name, stream) in
+        [("stdout", stdout), ("stderr", stderr)].into_iter().filter(|(_, stream)| stream.dropped_chars > 0)
+    {
+        reply.truncated = true;
+        reply.note(&format!("{} of {} characters of {name} are left out.", stream.dropped_chars, stream.total_chars));
+    }
+}
+
 pub fn queued(id: &JobId, waited: Duration) -> Reply {
     let data = object! {
         "execution": { "queue_wait_ms": millis(waited), "slot": null },
@@ -87,5 +95,8 @@ pub fn queued(id: &JobId, waited: Duration) -> Reply {
         "job_confirmed": true,
     };
     let advice = "Do not run it again: wait for it with devbox_job_status.";
-    Reply::new(format!("The command is still waiting for a slot, and is now the job {id}. {advice}"), data)
+    Reply::new(
+        format!("The command is still waiting for a slot or for its workspace, and is now the job {id}. {advice}"),
+        data,
+    )
 }

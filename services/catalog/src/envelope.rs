@@ -146,6 +146,7 @@ impl From<InvalidId> for Failure {
 pub struct Envelope {
     pub text: String,
     pub structured: Value,
+    pub is_error: bool,
 }
 
 impl Reply {
@@ -160,6 +161,10 @@ impl Reply {
                 let _ = write!(text, "\n\n{label}:\n{stream}");
             }
         }
+        Envelope { text, is_error: !self.ok, structured: self.into_members().into() }
+    }
+
+    pub(crate) fn into_members(self) -> JsonObject {
         let members = [
             ("ok", Some(self.ok.into())),
             ("summary", Some(self.summary.into())),
@@ -169,8 +174,7 @@ impl Reply {
             ("exitCode", Some(self.exit_code.into())),
             ("truncated", Some(self.truncated.into())),
         ];
-        let structured = members.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect();
-        Envelope { text, structured: Value::Object(structured) }
+        members.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect()
     }
 }
 

@@ -6,6 +6,7 @@ pub mod args;
 mod arguments;
 pub mod capture;
 mod classify;
+pub mod code_result;
 mod codes;
 pub mod command;
 pub mod command_result;
@@ -20,7 +21,7 @@ pub use arguments::{Checked, arguments_of};
 pub use codes::Code;
 pub use envelope::{Envelope, Failure, Reply, output_report, timestamp};
 pub use reference::reference_page;
-pub use schema::{Catalog, Definition, Limits, output_schema};
+pub use schema::{Catalog, Definition, Limits};
 pub use scopes::{ALL_SCOPES, Scope, Scopes};
 pub use tools::{Route, Tool, ToolId, Toolset};
 

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::arguments::Rules;
 use crate::tools::{TOOLS, Trait};
-use crate::{Checked, Failure, JsonObject, Route, Tool, Toolset, object};
+use crate::{Checked, Failure, JsonObject, Route, Tool, Toolset, code_result, object};
 
 /// The settings that show in schemas.
 #[derive(Clone, Copy)]
@@ -58,7 +58,7 @@ impl Definition {
             "name": self.name,
             "description": self.description,
             "inputSchema": self.input_schema,
-            "outputSchema": output_schema(),
+            "outputSchema": if self.tool.route == Route::Sandbox { code_result::output_schema() } else { output_schema() },
             "annotations": {
                 "readOnlyHint": has(Trait::ReadOnly),
                 "destructiveHint": has(Trait::Destructive),
@@ -165,8 +165,8 @@ fn simplify(schema: &mut JsonObject, limits: Limits) {
     }
 }
 
-/// The envelope, which every tool returns.
-pub fn output_schema() -> JsonObject {
+/// The envelope.
+pub(crate) fn output_schema() -> JsonObject {
     object! {
         "type": "object",
         "properties": {

@@ -14,6 +14,8 @@ pub enum Route {
     Workspace,
     /// The executor that holds the caller's seat on a site's host.
     Host,
+    /// Any executor that has room for a sandbox.
+    Sandbox,
 }
 
 /// Decides what is listed, never what may be called.
@@ -141,8 +143,8 @@ tools! {
         "Run a shell line and return its output. Each call is a new shell with empty stdin. A command that is still \
          running when the call must return becomes a job: follow data.job_id with devbox_job_status.";
     ExecReadonly "devbox_exec_readonly" (Exec) Exec -> Workspace in [Jobs] is [ReadOnly, OpenWorld]
-        "Like devbox_exec, for inspection: the kernel denies writes outside $TMPDIR, and the result says what was \
-         enforced.";
+        "Like devbox_exec, for inspection: the kernel denies writes to the workspace, and the result says what was \
+         enforced. $TMPDIR can be written.";
     RunProgram "devbox_run_program" (RunProgram) Exec -> Workspace in [Jobs] is [Destructive, OpenWorld]
         "Run an allowlisted program with a list of arguments and no shell, so nothing needs quoting.";
     ExecStart "devbox_exec_start" (ExecStart) Exec -> Jobs in [Core, Jobs] is [Destructive, OpenWorld, Placed]
@@ -172,6 +174,10 @@ tools! {
     TaskList "devbox_task_list" (Page) Read -> Jobs in [Jobs] is [ReadOnly, Compact]
         "List your tasks with their revisions.";
 
+    RunCode "execute_sandboxed_code" (RunCode) Exec -> Sandbox in [Core] is []
+        "Run a short program in a new, empty sandbox and return its output and the files that it left. It cannot see \
+         your workspace, and by default has 10 s and no network.";
+
     Workspace "devbox_workspace" (ManageWorkspace) Exec -> Jobs in [Core, Admin] is [Destructive, Strict]
         "Create a workspace, to keep a piece of work apart, delete one with all of its files, or share one with a \
          person or a group. Creating one that exists updates its description.";
@@ -185,7 +191,11 @@ tools! {
     Restart "devbox_restart" (Forcible) Admin -> Workspace in [Admin] is [Destructive]
         "Stop the workspace and start it again, keeping its files.";
     Recreate "devbox_recreate" (Forcible) Admin -> Workspace in [Admin] is [Destructive]
-        "Replace what the workspace runs in, keeping its files. On a host that is a restart.";
+        "Replace what the workspace runs in, keeping its files and home. A container loses its installed packages.";
+    GithubStatus "devbox_github_auth_status" (NoArguments) Read -> Workspace in [Admin] is [ReadOnly, OpenWorld]
+        "Report which GitHub account git and gh use in the workspace. If there is none, it gives a link for the user.";
+    GithubFromHost "devbox_sync_github_auth_from_host" (NoArguments) Admin -> Host in [Admin] is [Idempotent, OpenWorld]
+        "Link the GitHub account of the worker's own gh to your sandboxed workspaces. Needs the host scopes.";
 
     ListFiles "devbox_list_files" (ListFiles) Read -> Workspace in [Core, Files] is [ReadOnly]
         "List a folder, one entry a line: d (folder), f (file) or l (link), a tab, and the path.";

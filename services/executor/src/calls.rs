@@ -10,8 +10,12 @@ use tokio_util::sync::CancellationToken;
 use toolyard_catalog::{Code, Failure, Reply, Tool, ToolId, command};
 use toolyard_proto::v1::{Fault, ToolCall, ToolResult};
 
-use crate::workspace::{Link, Setback, Workspace, not_held};
-use crate::{Worker, foreground, lifecycle, status};
+use crate::link::Link;
+use crate::workspace::{Dock, Setback, Workspace, not_held};
+use crate::{Worker, code, foreground, github, lifecycle, status};
+
+/// Well within the time after which the runner would take the call for expired.
+pub const WAIT_FOR_A_START: Duration = Duration::from_secs(20);
 
 /// A cancel can overtake its call, whose body may still be streaming in.
 const KEEP_AN_EARLY_CANCEL: Duration = Duration::from_secs(60);
@@ -83,8 +87,10 @@ pub async fn answer(worker: Arc<Worker>, call: ToolCall) -> Result<ToolResult, F
     match dispatch(&worker, &call, &in_progress.cancelled).await {
         Ok(result) => Ok(result),
         Err(Unanswered::Repeat) => Err(Fault::silence()),
-        // The refusals on which the gateway looks the workspace up again.
-        Err(Unanswered::Failed(failure)) if failure.is(Code::NotHeld) || failure.is(Code::WorkspaceNotFound) => {
+        // The refusals on which the gateway looks for another executor.
+        Err(Unanswered::Failed(failure))
+            if [Code::NotHeld, Code::WorkspaceNotFound, Code::Busy].into_iter().any(|code| failure.is(code)) =>
+        {
             Err(failure.into())
         }
         Err(Unanswered::Failed(failure)) => Ok(Reply::from(failure).into()),
@@ -99,50 +105,82 @@ async fn dispatch(
     if call.expired() {
         return Err(Failure::expired_call().into());
     }
+    let tool = Tool::named(&call.tool).ok_or_else(|| Failure::unsupported_tool(&call.tool))?;
+    if tool.id == ToolId::RunCode {
+        let ran = cancelled.run_until_cancelled(Box::pin(code::run(worker, call))).await;
+        return Ok(ran.ok_or_else(Failure::cancelled_call)??.into());
+    }
     let workspace = worker.holding(&call.hold.clone().unwrap_or_default()).await;
     let workspace = workspace.filter(|_| !worker.intake.stopping().is_cancelled()).ok_or_else(not_held)?;
-    let tool = Tool::named(&call.tool).ok_or_else(|| Failure::unsupported_tool(&call.tool))?;
     if !workspace.is_meant_by(call) {
         return Err(not_held().into());
     }
     workspace.admit(call.caller(), tool.scope)?;
     workspace.used.store(true, Ordering::Relaxed);
+    match tool.id {
+        ToolId::Status => return Ok(Box::pin(status::workspace_status(worker, &workspace)).await?.into()),
+        ToolId::HostStatus => return Ok(status::host_status(worker).into()),
+        ToolId::GithubStatus => return Ok(Box::pin(github::status(worker, &workspace)).await?.into()),
+        ToolId::GithubFromHost => return Ok(Box::pin(github::login_of_host(worker, &workspace, call)).await?.into()),
+        _ => {}
+    }
+    let _active = workspace.activity.begin();
+    let mut result = work_in(worker, &workspace, tool, call, cancelled).await?;
+    workspace.take_notices().iter().for_each(|notice| result.summary.push_str(&format!(" {notice}")));
+    Ok(result)
+}
+
+async fn work_in(
+    worker: &Arc<Worker>,
+    workspace: &Arc<Workspace>,
+    tool: &Tool,
+    call: &ToolCall,
+    cancelled: &CancellationToken,
+) -> Result<ToolResult, Unanswered> {
     if let Some((spec, shape)) = command::foreground(tool.id, call)? {
-        return Ok(Box::pin(foreground::run(worker, &workspace, call, spec, shape, cancelled)).await?.into());
+        return Ok(Box::pin(foreground::run(worker, workspace, call, spec, shape, cancelled)).await?.into());
     }
     match tool.id {
-        ToolId::Status => Ok(status::workspace_status(worker, &workspace)?.into()),
-        ToolId::HostStatus => Ok(status::host_status(worker).into()),
         ToolId::Start | ToolId::Stop | ToolId::Restart | ToolId::Recreate => {
-            Ok(Box::pin(lifecycle::control(worker, &workspace, tool.id, call)).await?.into())
+            Ok(Box::pin(lifecycle::control(worker, workspace, tool.id, call)).await?.into())
         }
         _ if tool.is_read_only() => {
-            let forwarded = cancelled.run_until_cancelled(forward(&workspace, call)).await;
+            let forwarded = cancelled.run_until_cancelled(forward(workspace, call)).await;
             forwarded.unwrap_or_else(|| Err(Failure::cancelled_call().into()))
         }
         _ => {
-            worker.policy.allow_change(&workspace)?;
-            worker.allow_growth(&workspace, call.arguments.len() as u64).await?;
+            worker.policy.allow_change(workspace)?;
+            worker.allow_growth(workspace, call.arguments.len() as u64).await?;
             workspace.seen.changed();
-            forward(&workspace, call).await
+            forward(workspace, call).await
         }
     }
 }
 
 async fn forward(workspace: &Workspace, call: &ToolCall) -> Result<ToolResult, Unanswered> {
+    let began = std::time::Instant::now();
+    if workspace.isolation().is_some() {
+        workspace.link_within(call.may_wait(WAIT_FOR_A_START)).await?;
+    }
     let send = |link: Arc<Link>| async move {
-        link.client().call(ToolCall { hold: Some(workspace.hold.clone()), ..call.clone() }).await
+        let patience_ms =
+            call.patience().map(|patience| toolyard_proto::millis(patience.saturating_sub(began.elapsed())));
+        link.client().call(ToolCall { hold: Some(workspace.hold.clone()), patience_ms, ..call.clone() }).await
     };
-    send_once(workspace, send).await
+    send_once(workspace, &workspace.main, send).await
 }
 
 /// Sends a request to the runner, and again only if the runner has said that it did nothing.
-pub async fn send_once<T, Sent>(workspace: &Workspace, send: impl Fn(Arc<Link>) -> Sent) -> Result<T, Unanswered>
+pub async fn send_once<T, Sent>(
+    workspace: &Workspace,
+    dock: &Dock,
+    send: impl Fn(Arc<Link>) -> Sent,
+) -> Result<T, Unanswered>
 where
     Sent: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
 {
     for _ in 0..3 {
-        let link = workspace.link().await?;
+        let link = workspace.link_at(dock).await?;
         match send(link.clone()).await.map_err(|status| workspace.setback(&link, &status)) {
             Ok(reply) => return Ok(reply.into_inner()),
             Err(Setback::Reconnect) => tokio::time::sleep(Duration::from_millis(30)).await,

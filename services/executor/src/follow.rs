@@ -19,7 +19,8 @@ use toolyard_proto::{JobId, millis, unix_ms};
 
 use crate::Worker;
 use crate::admission::{Lane, Permit};
-use crate::workspace::{Link, Workspace};
+use crate::link::Link;
+use crate::workspace::{Dock, Workspace};
 
 /// A job that ends within this time needs only one report.
 const FIRST_REPORT_WITHIN: Duration = Duration::from_millis(200);
@@ -29,8 +30,8 @@ const READ_WAIT: Duration = Duration::from_secs(30);
 const LINK_ATTEMPTS: u32 = 3;
 
 /// What others can see of a job that is being followed.
-#[derive(Default)]
 pub struct Tracking {
+    pub dock: Arc<Dock>,
     /// Cancelled once the job service has the job.
     pub claimed: CancellationToken,
     pub done: CancellationToken,
@@ -68,22 +69,38 @@ pub struct Tracked {
     workspace: Arc<Workspace>,
     id: JobId,
     tracking: Arc<Tracking>,
+    since: Instant,
 }
 
 impl Tracked {
-    pub fn new(workspace: &Arc<Workspace>, id: &JobId) -> Option<Self> {
+    pub fn new(workspace: &Arc<Workspace>, id: &JobId, dock: Arc<Dock>) -> Option<Self> {
         let mut tracked = workspace.tracked.lock();
         if tracked.contains_key(id) {
             return None;
         }
-        let tracking = Arc::<Tracking>::default();
+        let [claimed, done] = [(); 2].map(|()| CancellationToken::new());
+        let tracking = Arc::new(Tracking {
+            dock,
+            claimed,
+            done,
+            phase: watch::Sender::default(),
+            in_touch: AtomicBool::new(false),
+        });
         tracked.insert(id.clone(), tracking.clone());
-        Some(Self { workspace: workspace.clone(), id: id.clone(), tracking })
+        Some(Self { workspace: workspace.clone(), id: id.clone(), tracking, since: Instant::now() })
+    }
+
+    /// Tells a command's caller what happened around it.
+    pub fn add_notices(&self, outcome: &mut Outcome) {
+        outcome.notices.truncate(3);
+        outcome.notices.extend(self.workspace.passage.as_ref().and_then(|passage| passage.refusals_since(self.since)));
+        outcome.notices.extend(self.workspace.take_notices());
     }
 }
 
 impl Drop for Tracked {
     fn drop(&mut self) {
+        self.workspace.activity.touch();
         self.workspace.tracked.lock().remove(&self.id);
         self.workspace.seen.changed();
         self.tracking.done.cancel();
@@ -96,18 +113,13 @@ pub fn notice(worker: &Arc<Worker>, workspace: &Arc<Workspace>, notice: &JobNoti
     let known = workspace.tracked.lock().get(&id).cloned();
     if let Some(tracking) = known {
         tracking.learn(notice.phase());
-    } else if let Some(tracked) = Tracked::new(workspace, &id).filter(|_| notice.phase() != JobPhase::Ended) {
+    } else if notice.phase() != JobPhase::Ended
+        && let Some(tracked) = Tracked::new(workspace, &id, workspace.dock_for(&id, notice.read_only))
+    {
         tracked.tracking.learn(notice.phase());
         let lane = if notice.interactive { Lane::Interactive } else { Lane::Background };
         Follower { worker: worker.clone(), tracked, class: notice.resource_class(), promoted: None, permit: None }
             .spawn(lane);
-    }
-}
-
-/// The runner says that it has a job.
-pub fn held(worker: &Arc<Worker>, workspace: &Arc<Workspace>, job: HeldJob) {
-    if let Some(tracked) = job.id.parse().ok().and_then(|id| Tracked::new(workspace, &id)) {
-        running(worker, tracked, job, None);
     }
 }
 
@@ -161,8 +173,11 @@ impl Follower {
         let mut backoff = Backoff::up_to(Duration::from_millis(500));
         let mut link_failures = 0;
         loop {
-            let attempt = match workspace.link().await {
-                Ok(link) => self.attempt(&link).await,
+            let attempt = match workspace.link_at(&tracking.dock).await {
+                Ok(link) => {
+                    link_failures = 0;
+                    self.attempt(&link).await
+                }
                 Err(failure) => {
                     tracking.in_touch.store(false, Ordering::Relaxed);
                     link_failures += 1;
@@ -170,6 +185,10 @@ impl Follower {
                 }
             };
             if attempt.is_ok() {
+                // A berth that could not be reached may still have its command.
+                if link_failures < LINK_ATTEMPTS {
+                    workspace.leave(&tracking.dock);
+                }
                 return;
             }
             backoff.pause().await;
@@ -202,13 +221,14 @@ impl Follower {
                 read = self.read(link, offsets, wait) => read?,
                 () = tracking.passes(phase) => continue,
             };
-            let read = read.unwrap_or_else(|| ReadReply {
+            let mut read = read.unwrap_or_else(|| ReadReply {
                 outcome: Some(if_unknown.take().unwrap_or_else(record_lost)),
                 ..ReadReply::default()
             });
             let has_ended = read.outcome.is_some();
             let has_output = [&read.stdout, &read.stderr].into_iter().flatten().any(|piece| !piece.data.is_empty());
-            if has_ended {
+            if let Some(outcome) = &mut read.outcome {
+                self.tracked.add_notices(outcome);
                 self.permit = None;
             } else if began.elapsed() >= self.worker.settings.detach {
                 // By now no caller waits for it.

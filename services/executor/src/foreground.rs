@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use toolyard_catalog::command_result::{self, Promotion};
 use toolyard_catalog::{Code, Failure, Reply, command};
@@ -17,7 +17,8 @@ use crate::Worker;
 use crate::admission::Lane;
 use crate::calls::{Unanswered, send_once};
 use crate::follow::{self, Tracked};
-use crate::workspace::{Link, Workspace};
+use crate::link::Link;
+use crate::workspace::Workspace;
 
 /// How long the reply waits for the job service to commit the job, and then again for a finished command's log.
 const WAIT_FOR_THE_RECORD: Duration = Duration::from_secs(2);
@@ -42,18 +43,35 @@ pub async fn run(
     let arrived = Instant::now();
     let patience = call.patience().unwrap_or(Duration::MAX);
     let queue_limit = worker.settings.foreground_queue_timeout.unwrap_or(Duration::MAX);
-    let permit = tokio::select! {
+    let dock = workspace.dock_for(&id, spec.read_only);
+    let ready = async {
+        // A sandbox can take minutes to start, during which it needs no slot.
+        if workspace.isolation().is_some() && !spec.read_only {
+            workspace.link().await?;
+        }
+        let slot = timeout(queue_limit, worker.admission.acquire(owner, spec.resource_class(), Lane::Interactive));
+        let permit = slot.await.map_err(|_| {
+            let message = format!(
+                "No slot came free in {queue_limit:?}, so the command was not run. devbox_exec_start waits longer."
+            );
+            Failure::new(Code::QueueTimeout, message)
+        })?;
+        let tracked = Tracked::new(workspace, &id, dock.clone()).ok_or(Unanswered::Repeat)?;
+        if workspace.isolation().is_some() && spec.read_only {
+            workspace.link_at(&dock).await?;
+        }
+        Ok::<_, Unanswered>((permit, tracked))
+    };
+    let ready = tokio::select! {
         biased;
         () = cancelled.cancelled() => return Err(Failure::cancelled_call().into()),
-        permit = worker.admission.acquire(owner, spec.resource_class(), Lane::Interactive) => permit,
-        () = sleep(queue_limit) => {
-            let message = format!("No slot came free in {queue_limit:?}, so the command was not run. devbox_exec_start waits longer.");
-            return Err(Failure::new(Code::QueueTimeout, message).into());
-        }
-        _ = timeout(patience, worker.intake.stopping().cancelled()) => return Ok(leave_queued(worker, workspace, call, id, spec, arrived).await?),
+        ready = ready => Some(ready?),
+        _ = timeout(patience, worker.intake.stopping().cancelled()) => None,
+    };
+    let Some((permit, tracked)) = ready else {
+        return Ok(leave_queued(worker, workspace, call, id, spec, arrived).await?);
     };
     let queue_wait = arrived.elapsed();
-    let tracked = Tracked::new(workspace, &id).ok_or(Unanswered::Repeat)?;
 
     let send = |link: Arc<Link>| {
         let request = RunRequest {
@@ -68,7 +86,8 @@ pub async fn run(
         };
         run_until_answered(link, request, cancelled)
     };
-    let mut reply: RunReply = send_once(workspace, send).await?;
+    let mut reply: RunReply = send_once(workspace, &dock, send).await?;
+    reply.outcome.iter_mut().for_each(|outcome| tracked.add_notices(outcome));
 
     let slot = permit.slots().first().copied();
     let mut promotion = None;
@@ -82,6 +101,8 @@ pub async fn run(
             let _ = timeout(WAIT_FOR_THE_RECORD, tracking.done.cancelled()).await;
         }
         promotion = Some(Promotion { id, is_confirmed });
+    } else {
+        workspace.leave(&dock);
     }
     Ok(command_result::started(reply, &shape, queue_wait, slot, promotion))
 }

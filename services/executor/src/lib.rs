@@ -4,21 +4,27 @@
 mod admission;
 mod backend;
 mod calls;
+mod code;
 mod disk;
+mod egress;
 mod follow;
 mod foreground;
+mod github;
 mod lifecycle;
+mod link;
+mod orphans;
 mod policy;
 mod probe;
 mod site;
 mod status;
 mod sync;
 mod sys;
+mod throwaway;
 mod workspace;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -28,13 +34,15 @@ use toolyard_common::bus::{Bus, Request, Role};
 use toolyard_common::lifecycle::Tasks;
 use toolyard_common::settings::{Secret, Settings};
 use toolyard_proto::subjects::{self, Sites};
-use toolyard_proto::v1::Empty;
+use toolyard_proto::v1::{Empty, KeyringChanged};
 use toolyard_proto::{ExecutorId, SiteId, WorkspaceId};
 
 use crate::admission::{Admission, Capacity};
 use crate::backend::Backends;
 use crate::calls::Calls;
+use crate::code::Pools;
 use crate::disk::Disk;
+use crate::egress::Egress;
 use crate::policy::Policy;
 use crate::site::Site;
 use crate::workspace::Workspace;
@@ -42,12 +50,13 @@ use crate::workspace::Workspace;
 /// How long each step of stopping may take.
 const STOP_STEP: Duration = Duration::from_secs(5);
 
+#[derive(Clone)]
 pub struct Executor(Arc<Worker>);
 
 impl Executor {
     /// Checks the settings that only an executor understands, and changes nothing.
     pub fn check(settings: &Arc<Settings>) -> anyhow::Result<()> {
-        Backends::new(settings).map(drop)
+        Backends::check(settings)
     }
 
     /// The id of the site that these settings give, made and stored if there is none yet.
@@ -57,11 +66,21 @@ impl Executor {
 
     /// Takes calls at once, but is given none before [`Executor::registered`].
     pub async fn start(settings: Arc<Settings>, nats_url: &Secret) -> anyhow::Result<Self> {
+        Self::check(&settings)?;
         let site = Site::open(&settings)?;
+        let (bus, backends) =
+            (Bus::connect(&settings, nats_url, Role::Site(site.id.clone())).await?, Backends::new(&settings, &site)?);
+        let has_sandboxes = backends.isolations().next().is_some();
         let worker = Arc::new(Worker {
             id: ExecutorId::random(),
-            bus: Bus::connect(&settings, nats_url, Role::Site(site.id.clone())).await?,
-            backends: Backends::new(&settings)?,
+            egress: has_sandboxes
+                .then(|| Egress::new(settings.clone(), bus.clone(), site.id.clone()))
+                .transpose()?
+                .map(Arc::new),
+            code: Pools::new(&settings, backends.code.as_ref()),
+            bus,
+            backends,
+            in_touch: AtomicBool::new(false),
             admission: Admission::new(Capacity::of(&settings)),
             policy: Policy::of(&settings),
             site,
@@ -76,7 +95,8 @@ impl Executor {
             background: Tasks::default(),
         });
         let (bus, intake, subjects) = (&worker.bus, &worker.intake, subjects::Executor(&worker.site.id, worker.id));
-        let [caller, canceller, waker, inspector, deleter, halter, refresher] = [(); 7].map(|()| worker.clone());
+        let [caller, canceller, waker, inspector, deleter, halter, refresher, keeper] =
+            [(); 8].map(|()| worker.clone());
         bus.serve(intake, subjects.call(), move |request: Request<_>| calls::answer(caller.clone(), request.body))
             .await?;
         bus.listen(&worker.background, subjects.cancel(), move |cancel| canceller.cancel_call(cancel.call_id)).await?;
@@ -107,6 +127,15 @@ impl Executor {
             async move { worker.sync().await.map(|()| Empty {}).map_err(|_| workspace::not_held().into()) }
         };
         bus.serve(intake, subjects.refresh(), refresh).await?;
+        let forget_keys = move |request: Request<KeyringChanged>| {
+            let held = keeper.held();
+            let theirs = held
+                .iter()
+                .filter(|workspace| request.body.owner.parse().map_or(true, |owner| workspace.owner() == owner));
+            theirs.filter_map(|workspace| workspace.passage.as_ref()).for_each(|passage| passage.keys.forget());
+            async { Ok(Empty {}) }
+        };
+        bus.serve(intake, subjects.keyring_changed(), forget_keys).await?;
         disk::sample(&worker).await;
         worker.background.spawn_until_stopping(disk::watch(worker.clone()));
         bus.serve(intake, subjects.ping(), |_| async { Ok(Empty {}) }).await?;
@@ -120,8 +149,18 @@ impl Executor {
     /// Waits until the job service knows this executor, and keeps in touch from then on.
     pub async fn registered(&self) -> anyhow::Result<()> {
         sync::register(&self.0).await?;
-        self.0.background.spawn_until_stopping(sync::keep_in_touch(self.0.clone()));
+        let worker = &self.0;
+        worker.background.spawn_until_stopping(sync::keep_in_touch(worker.clone()));
+        worker.background.spawn_until_stopping(orphans::keep_removing(worker.clone()));
+        worker.background.spawn_until_stopping(fetch_default_image(worker.clone()));
+        worker.code.keep_warm(worker);
         Ok(())
+    }
+
+    /// Why it could not do its work now, if that is so.
+    pub async fn readiness(self) -> anyhow::Result<()> {
+        anyhow::ensure!(self.0.in_touch.load(Ordering::Relaxed), "the job service does not answer");
+        futures::future::try_join_all(self.0.backends.isolations().map(|isolation| isolation.check())).await.map(drop)
     }
 
     /// Answers the calls in hand and gives up the workspaces. Commands that still run go on as jobs.
@@ -132,10 +171,23 @@ impl Executor {
         let release = tokio::time::timeout(STOP_STEP, join_all(workspaces.iter().map(|workspace| workspace.release())));
         let _ = tokio::join!(release, worker.intake.drain(STOP_STEP * 2));
         worker.background.drain(STOP_STEP).await;
-        let _ =
-            tokio::time::timeout(STOP_STEP, join_all(workspaces.iter().map(|workspace| workspace.retire_if_idle())))
-                .await;
+        worker.code.empty();
+        // Sandboxes stay awake for the next executor, and go to sleep by themselves if none comes.
+        let on_host = workspaces.iter().filter(|workspace| workspace.isolation().is_none());
+        let retire = join_all(on_host.map(|workspace| workspace.retire_if_idle()));
+        let close = join_all(worker.backends.isolations().map(|isolation| isolation.close()));
+        let _ = tokio::time::timeout(STOP_STEP, async { tokio::join!(retire, close) }).await;
         sync::leave(worker).await;
+    }
+}
+
+/// So that the first call need not wait for it, and a mistake shows in the log at once.
+async fn fetch_default_image(worker: Arc<Worker>) {
+    if let Some(runtime) = worker.backends.default_runtime()
+        && let Some(isolation) = runtime.backend.isolation()
+        && let Err(error) = isolation.fetch_image(&runtime.profile).await
+    {
+        tracing::warn!("new workspaces will be unavailable until this is mended: {error:#}");
     }
 }
 
@@ -145,12 +197,17 @@ struct Worker {
     settings: Arc<Settings>,
     bus: Bus,
     backends: Backends,
+    /// Present if there are sandboxes.
+    egress: Option<Arc<Egress>>,
+    code: Pools,
     admission: Admission,
     policy: Policy,
     workspaces: RwLock<HashMap<WorkspaceId, Arc<Workspace>>>,
     /// Syncs take turns, so that an older answer never replaces a newer one.
     syncing: tokio::sync::Mutex<()>,
     sync_wanted: Notify,
+    /// The last sync was answered.
+    in_touch: AtomicBool,
     disk: Disk,
     /// The site takes no new commands.
     draining: AtomicBool,

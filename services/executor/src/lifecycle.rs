@@ -1,13 +1,16 @@
 //! Starting, stopping and deleting a workspace.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use toolyard_catalog::args::Forcible;
 use toolyard_catalog::{Code, Failure, Reply, ToolId, arguments_of, object};
 use toolyard_proto::v1::{DeleteWorkspace, JobRequest, ToolCall};
 
+use crate::backend::Purpose;
+use crate::calls::WAIT_FOR_A_START;
+use crate::follow::Tracking;
 use crate::workspace::{Workspace, not_held};
 use crate::{Worker, status};
 
@@ -17,25 +20,61 @@ const WAIT_FOR_CANCELS: Duration = Duration::from_secs(15);
 const MAX_IDS_SHOWN: usize = 20;
 
 /// `devbox_start`, `devbox_stop`, `devbox_restart` and `devbox_recreate`.
-pub async fn control(worker: &Worker, workspace: &Workspace, tool: ToolId, call: &ToolCall) -> Result<Reply, Failure> {
-    let mut cancelled = Vec::new();
+pub async fn control(
+    worker: &Arc<Worker>,
+    workspace: &Arc<Workspace>,
+    tool: ToolId,
+    call: &ToolCall,
+) -> Result<Reply, Failure> {
+    let (began, is_sandbox) = (Instant::now(), workspace.isolation().is_some());
+    let (mut cancelled, mut force) = (Vec::new(), false);
     if tool != ToolId::Start {
         worker.policy.allow_change(workspace)?;
-        cancelled = stop(workspace, arguments_of::<Forcible>(call)?.force).await?;
+        force = arguments_of::<Forcible>(call)?.force;
+        cancelled = stop(workspace, force).await?;
     }
-    if tool != ToolId::Stop {
-        workspace.link().await?;
+    let patience = call.patience().map_or(Duration::MAX, |patience| patience.saturating_sub(began.elapsed()));
+    match tool {
+        ToolId::Stop => {}
+        ToolId::Recreate if is_sandbox => replace(worker, workspace, force, patience).await?,
+        _ => drop(workspace.link_within(if is_sandbox { patience } else { Duration::MAX }).await?),
     }
     let (action, done) = match tool {
         ToolId::Start => ("start", "is running"),
         ToolId::Stop => ("stop", "has no work running. Its files are kept, and the next call starts it again"),
         ToolId::Restart => ("restart", "was restarted, and its files are kept"),
+        _ if is_sandbox => {
+            ("recreate", "has a new container. Its files and home are kept, and installed packages are gone")
+        }
         _ => ("recreate", "was restarted, and its files are kept; a host has nothing else to replace"),
     };
     let message = format!("The workspace {:?} {done}.", workspace.name());
-    let mut data = status::runtime(worker, workspace)?;
+    let mut data = status::runtime(worker, workspace).await?;
     data.extend(object! { "controlAction": action, "controlMessage": message, "cancelled_count": cancelled.len(), "cancelled": cancelled[..cancelled.len().min(MAX_IDS_SHOWN)] });
     Ok(Reply::new(message, data))
+}
+
+/// In a task of its own, since a set-up script can outlast the call. A later call is then told how it ended.
+async fn replace(
+    worker: &Worker,
+    workspace: &Arc<Workspace>,
+    even_empty: bool,
+    patience: Duration,
+) -> Result<(), Failure> {
+    let ((answer, answered), replaced) = (tokio::sync::oneshot::channel(), workspace.clone());
+    worker.spawn_for(workspace, async move {
+        let _active = replaced.activity.begin();
+        match answer.send(replaced.replace(even_empty).await) {
+            Ok(()) => {}
+            Err(Ok(())) => replaced.add_notice("devbox_recreate has finished.".to_owned()),
+            Err(Err(failure)) => replaced.add_notice(format!("devbox_recreate failed. {}", failure.message)),
+        }
+    });
+    let later = "The new container is still being set up. Do not repeat this: the next call waits for it, and says how it ended.";
+    tokio::time::timeout(patience, answered)
+        .await
+        .map_err(|_| Failure::new(Code::WorkspaceStarting, later))?
+        .map_err(|_| not_held())?
 }
 
 /// Ends all that runs in a workspace, without starting one that is stopped.
@@ -60,11 +99,21 @@ pub async fn delete(worker: &Arc<Worker>, request: DeleteWorkspace) -> Result<()
     })
 }
 
-/// Background processes that commands left behind are not work: they are ended only by force.
+/// Background processes that commands left behind are not work. They end with a sandbox, and on a host only by force.
 async fn stop(workspace: &Workspace, force: bool) -> Result<Vec<String>, Failure> {
     let cancelled = end_work(workspace, force).await?;
     if force {
         end_processes(workspace).await?;
+    } else if workspace.isolation().is_some() {
+        let _ = tokio::time::timeout(WAIT_FOR_A_START, workspace.link_if_awake()).await;
+        let advice = "Try again shortly, or set force.";
+        let slept = tokio::time::timeout(WAIT_FOR_CANCELS, workspace.sleep(None, false)).await;
+        if slept != Ok(true) {
+            return Err(Failure::new(
+                Code::WorkspaceBusy,
+                format!("{:?} is starting, or has work. {advice}", workspace.name()),
+            ));
+        }
     }
     workspace.retire_if_idle().await;
     Ok(cancelled)
@@ -94,20 +143,31 @@ async fn end_work(workspace: &Workspace, force: bool) -> Result<Vec<String>, Fai
         return busy("Wait for them, or set force to cancel them.");
     }
     work.iter().for_each(|(_, tracking)| tracking.cancel());
-    let link = workspace.link().await?;
-    for (job_id, _) in &work {
-        let _ = link.client().cancel(JobRequest { epoch: workspace.hold.epoch, job_id: job_id.clone() }).await;
-    }
-    match tokio::time::timeout(WAIT_FOR_CANCELS, join_all(work.iter().map(|(_, tracking)| tracking.done.cancelled())))
-        .await
-    {
+    let cancel = async |(job_id, tracking): &(String, Arc<Tracking>)| {
+        let tell_the_runner = async {
+            if let Ok(link) = workspace.link_at(&tracking.dock).await {
+                let _ = link.client().cancel(JobRequest { epoch: workspace.hold.epoch, job_id: job_id.clone() }).await;
+            }
+        };
+        tracking.done.run_until_cancelled(tell_the_runner).await;
+        tracking.done.cancelled().await;
+    };
+    match tokio::time::timeout(WAIT_FOR_CANCELS, join_all(work.iter().map(cancel))).await {
         Ok(_) => Ok(ids),
         Err(_) => busy("They were told to stop, but their end is not confirmed. Try again shortly."),
     }
 }
 
-/// A runner that follows a killed one ends all that the killed one started.
 async fn end_processes(workspace: &Workspace) -> Result<(), Failure> {
-    workspace.kill_runner().await?;
+    if workspace.isolation().is_some() {
+        // A start that is under way has the lock, and would keep it for as long as its set-up script runs.
+        if workspace.main.open_link().is_none() {
+            workspace.stop_berth(&Purpose::Main).await;
+        }
+        workspace.sleep(None, true).await;
+        return Ok(());
+    }
+    // A runner that follows a killed one ends all that the killed one started.
+    workspace.kill_runner().await;
     workspace.link().await.map(drop)
 }

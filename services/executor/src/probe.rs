@@ -6,18 +6,21 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use toolyard_catalog::{Code, Failure, excerpt};
-use toolyard_proto::v1::{CommandSpec, Ending, Keep, OutputShape, Repository, RunRequest, WorkspaceReport};
-use toolyard_proto::{CallId, unix_ms};
+use toolyard_proto::unix_ms;
+use toolyard_proto::v1::{CommandSpec, Ending, Keep, OutputShape, Repository, WorkspaceReport};
 
 use crate::Worker;
-use crate::calls::send_once;
-use crate::workspace::{Link, Workspace};
+use crate::calls::{WAIT_FOR_A_START, send_once};
+use crate::link::Link;
+use crate::workspace::Workspace;
 
 const MAX_REPOSITORIES: usize = 20;
 const LOOK_SECONDS: u32 = 5;
 const MEASURE_SECONDS: u32 = 120;
 
 const SIZE: &str = "du -skx . 2>/dev/null; true";
+/// A sandbox's home is the workspace's own.
+const SIZE_WITH_HOME: &str = "du -skxc . ~ 2>/dev/null | tail -n 1";
 
 /// Four fields for each repository, each ended by NUL. Shallow ones come first, so that they are there even if
 /// time runs out. A stash counts as dirty, and so does a repository on which git fails.
@@ -48,6 +51,8 @@ struct Seen {
     /// Something may have written since the last measurement.
     may_have_changed: bool,
     versions: Option<(Instant, Vec<String>)>,
+    /// From just before it went to sleep, and so true until it wakes.
+    asleep: Option<WorkspaceReport>,
 }
 
 impl Sightings {
@@ -62,11 +67,56 @@ impl Sightings {
     pub fn changed(&self) {
         self.0.lock().may_have_changed = true;
     }
+
+    pub fn woke(&self) {
+        self.0.lock().asleep = None;
+    }
+
+    pub fn replaced(&self) {
+        self.0.lock().versions = None;
+    }
 }
 
 impl Worker {
+    /// A sandbox that is asleep is woken only if it has not been seen yet, and goes back to sleep.
     pub async fn inspect(&self, workspace: &Workspace) -> Result<WorkspaceReport, Failure> {
         let runtime = workspace.runtime()?;
+        let Some(isolation) = workspace.isolation() else { return self.look_inside(workspace).await };
+        let (began, is_awake) = (Instant::now(), runtime.backend.needs_attention(&workspace.facts).await);
+        let known =
+            workspace.seen.0.lock().asleep.clone().filter(|_| !is_awake && !workspace.facts.is_operators_default());
+        if let Some(report) = known {
+            return Ok(WorkspaceReport { taken_unix_ms: unix_ms(), ..report });
+        }
+        if !isolation.has_storage(&workspace.facts) {
+            return Ok(WorkspaceReport { size_bytes: Some(0), ..self.bare_report(workspace)? });
+        }
+        workspace.link_within(Duration::from_secs(LOOK_SECONDS.into())).await?;
+        let report = if is_awake { None } else { self.inspect_and_sleep(workspace, began.elapsed()).await };
+        if let Some(report) = report { Ok(report) } else { self.look_inside(workspace).await }
+    }
+
+    pub async fn inspect_and_sleep(&self, workspace: &Workspace, idle_for: Duration) -> Option<WorkspaceReport> {
+        let (began, report) = (Instant::now(), self.look_inside(workspace).await.ok());
+        // An idle workspace's runner that refuses, as a hostile one might, is stopped all the same.
+        if workspace.sleep(Some(idle_for + began.elapsed()), true).await {
+            workspace.seen.0.lock().asleep.clone_from(&report);
+        }
+        report
+    }
+
+    fn bare_report(&self, workspace: &Workspace) -> Result<WorkspaceReport, Failure> {
+        let runtime = workspace.runtime()?;
+        let path = runtime.backend.runner_config(&workspace.facts, &runtime.profile).root;
+        Ok(WorkspaceReport {
+            path,
+            quota_bytes: self.quota(workspace),
+            taken_unix_ms: unix_ms(),
+            ..WorkspaceReport::default()
+        })
+    }
+
+    async fn look_inside(&self, workspace: &Workspace) -> Result<WorkspaceReport, Failure> {
         let (size, listed) =
             tokio::join!(self.measure(workspace, LOOK_SECONDS), self.probe(workspace, REPOSITORIES, LOOK_SECONDS));
         let (text, is_whole) = listed.unwrap_or_default();
@@ -79,12 +129,10 @@ impl Worker {
         };
         let (found, _) = fields.as_chunks();
         Ok(WorkspaceReport {
-            path: runtime.backend.runner_config(&workspace.facts, &runtime.profile).root,
             size_bytes: size.or(workspace.seen.size()),
-            quota_bytes: self.quota(workspace),
             repositories: found.iter().take(MAX_REPOSITORIES).map(repository).collect(),
-            taken_unix_ms: unix_ms(),
             incomplete: !is_whole || found.len() > MAX_REPOSITORIES,
+            ..self.bare_report(workspace)?
         })
     }
 
@@ -104,6 +152,7 @@ impl Worker {
         let Some(quota) = self.quota(workspace) else { return Ok(()) };
         let is_over = |size: &u64| size + bytes > quota;
         if workspace.seen.size().is_none_or(|size| is_over(&size))
+            && workspace.link_within(WAIT_FOR_A_START).await.is_ok()
             && let Some(size) = self.measure(workspace, LOOK_SECONDS).await.or(workspace.seen.size()).filter(is_over)
         {
             let advice = "Delete something first: rm, du, git clean and read-only commands still run.";
@@ -143,15 +192,22 @@ impl Worker {
 
     async fn measure(&self, workspace: &Workspace, seconds: u32) -> Option<u64> {
         let began = Instant::now();
-        let text = Box::pin(self.probe(workspace, SIZE, seconds)).await?.0;
+        let text = Box::pin(self.probe(
+            workspace,
+            if workspace.isolation().is_some() { SIZE_WITH_HOME } else { SIZE },
+            seconds,
+        ))
+        .await?
+        .0;
         let size = text.split_whitespace().next()?.parse::<u64>().ok()?.min(1 << 50) << 10;
         let mut seen = workspace.seen.0.lock();
         (seen.size, seen.measure_after) = (Some(size), Some(Instant::now() + began.elapsed() * 10));
         Some(size)
     }
 
-    /// The script's output, and whether that is all of it. It is read-only where the runner can enforce that.
-    async fn probe(&self, workspace: &Workspace, script: &str, seconds: u32) -> Option<(String, bool)> {
+    /// The script's output, and whether that is all of it. It is read-only where the runner can enforce that, and
+    /// wakes no sandbox.
+    pub async fn probe(&self, workspace: &Workspace, script: &str, seconds: u32) -> Option<(String, bool)> {
         self.policy.allow_change(workspace).ok()?;
         for read_only in [true, false] {
             let args = vec!["-c".to_owned(), script.to_owned()];
@@ -162,19 +218,17 @@ impl Worker {
                 read_only,
                 ..CommandSpec::default()
             };
-            let request = RunRequest {
-                epoch: workspace.hold.epoch,
-                job_id: CallId::random().to_string(),
-                spec: Some(spec),
-                shape: Some(OutputShape { keep: Keep::Head.into(), max_chars: 32_000, max_lines: 0 }),
-                deadline_unix_ms: unix_ms() + toolyard_proto::millis(Duration::from_secs(30)),
-                patience_ms: None,
-                is_probe: true,
+            let (spec, shape) = (&spec, OutputShape { keep: Keep::Head.into(), max_chars: 32_000, max_lines: 0 });
+            let send = |link: Arc<Link>| async move {
+                link.client().max_decoding_message_size(1 << 20).run(link.probe(spec.clone(), shape)).await
             };
-            let request = &request;
-            let reply = send_once(workspace, |link: Arc<Link>| async move { link.client().run(request.clone()).await })
-                .await
-                .ok()?;
+            let reply = match workspace.isolation() {
+                Some(_) => {
+                    let limit = Duration::from_secs((seconds + LOOK_SECONDS).into());
+                    tokio::time::timeout(limit, send(workspace.link_if_awake().await?)).await.ok()?.ok()?.into_inner()
+                }
+                None => send_once(workspace, &workspace.main, send).await.ok()?,
+            };
             let (outcome, stdout) = (reply.outcome?, reply.stdout?);
             if outcome.ending() != Ending::NotStarted {
                 return Some((stdout.text, outcome.ending() == Ending::Exited && stdout.dropped_chars == 0));

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use serde_json::{Value, json};
-use toolyard_catalog::{Failure, JsonObject, Reply, object};
+use toolyard_catalog::{Failure, JsonObject, Reply, excerpt, object};
 use toolyard_proto::millis;
 use toolyard_proto::v1::DiskPressure;
 
@@ -38,10 +38,10 @@ pub fn host_status(worker: &Worker) -> Reply {
 }
 
 /// What the lifecycle tools and `devbox_status` all say.
-pub fn runtime(worker: &Worker, workspace: &Workspace) -> Result<JsonObject, Failure> {
+pub async fn runtime(worker: &Worker, workspace: &Workspace) -> Result<JsonObject, Failure> {
     let runtime = workspace.runtime()?;
     let config = runtime.backend.runner_config(&workspace.facts, &runtime.profile);
-    Ok(object! {
+    let mut data = object! {
         "mode": runtime.backend.name(),
         "exists": true,
         "running": true,
@@ -54,11 +54,27 @@ pub fn runtime(worker: &Worker, workspace: &Workspace) -> Result<JsonObject, Fai
         "hostDefaultWorkdir": worker.backends.host.default_workdir().to_string_lossy(),
         "hostShell": config.shell,
         "hostShellFallback": null,
-    })
+        "executor": worker.id.to_string(),
+    };
+    if let Some(isolation) = workspace.isolation() {
+        let (profile, link) = (&runtime.profile, workspace.main.open_link());
+        data.extend(
+            isolation.describe(&workspace.facts).await.map_err(|error| workspace.unavailable(&format!("{error:#}")))?,
+        );
+        data.extend(object! {
+            "hostDefaultWorkdir": null,
+            "hostShell": link.as_ref().map(|link| excerpt(&link.info.shell, 200)),
+            "user": link.as_ref().map(|link| excerpt(&link.info.user, 60)),
+            "rootAllowed": profile.allows_root(),
+            "network": format!("{:?}", profile.network()).to_lowercase(),
+            "limits": { "memoryBytes": profile.memory(), "cpus": profile.cpus(), "processes": profile.processes(), "scratchBytes": profile.scratch() },
+        });
+    }
+    Ok(data)
 }
 
-pub fn workspace_status(worker: &Worker, workspace: &Workspace) -> Result<Reply, Failure> {
-    let mut data = runtime(worker, workspace)?;
+pub async fn workspace_status(worker: &Worker, workspace: &Workspace) -> Result<Reply, Failure> {
+    let mut data = runtime(worker, workspace).await?;
     let (path, versions) = (data["workspacePath"].as_str().unwrap_or_default().to_owned(), workspace.seen.versions());
     let (size, quota) = (workspace.seen.size(), worker.quota(workspace));
     let warnings = [
@@ -67,21 +83,29 @@ pub fn workspace_status(worker: &Worker, workspace: &Workspace) -> Result<Reply,
         (worker.draining.load(Ordering::Relaxed), "site-draining"),
     ];
     let warnings: Vec<_> = warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, warning)| warning).collect();
+    data.entry("hostWorkspacePath").or_insert(path.as_str().into());
     data.extend(object! {
-        "hostWorkspacePath": path,
         "devboxWorkspacePath": path,
         "workspaceBytes": size,
         "workspaceQuotaBytes": quota,
         "hostExecEnabled": worker.settings.host_exec,
         "allowlist": worker.policy.workspace_allowlist,
         "execution": execution(&worker.admission.load()),
+        "warmSandboxes": worker.code.report(),
         "executionStore": worker.disk.report(),
         "operationalWarnings": warnings,
         "versionsCached": versions.is_some(),
         "versions": versions.unwrap_or_default(),
     });
-    let mut reply =
-        Reply::new(format!("The workspace {:?} is ready in {path}. {NO_ISOLATION}", workspace.name()), data);
+    let state = match (workspace.isolation(), data["running"] == true) {
+        (None, _) => format!("is ready in {path}. {NO_ISOLATION}"),
+        (Some(_), true) => format!("is ready in {path}, in a container of its own."),
+        (Some(_), false) => format!("is asleep. The next call wakes it, with its files in {path}."),
+    };
+    let mut reply = Reply::new(format!("The workspace {:?} {state}", workspace.name()), data);
+    if workspace.isolation().is_some() && workspace.runtime()?.profile.allows_root() {
+        reply.note("To install packages, run apt-get with user \"root\".");
+    }
     if !warnings.is_empty() {
         reply.note(&format!("Warnings: {}.", warnings.join(", ")));
     }

@@ -11,6 +11,7 @@ use toolyard_catalog::Code;
 use toolyard_common::VERSION;
 use toolyard_common::bus::BusError;
 use toolyard_common::lifecycle::Backoff;
+use toolyard_proto::WorkspaceId;
 use toolyard_proto::v1::{Hold, JobKey, JobNotice, SiteFacts, SyncReply, SyncRequest};
 
 use crate::workspace::{self, Workspace};
@@ -77,8 +78,9 @@ impl Worker {
     }
 
     async fn sync_now(self: &Arc<Self>) -> Result<(), BusError> {
-        let (mut following, mut used) = (Vec::new(), Vec::new());
+        let (mut following, mut used, mut movable) = (Vec::new(), Vec::new(), Vec::new());
         for workspace in self.held() {
+            movable.extend(workspace.is_movable().then(|| workspace.hold.workspace_id.clone()));
             let tracked = workspace.tracked.lock();
             if workspace.used.swap(false, Ordering::Relaxed) || !tracked.is_empty() {
                 used.push(workspace.hold.workspace_id.clone());
@@ -91,6 +93,8 @@ impl Worker {
             fingerprint: self.site.fingerprint.clone(),
             profiles: self.backends.profile_names.clone(),
             isolated_profiles: self.backends.isolated_profiles(),
+            languages: self.code.names(),
+            runs_code_on_host: self.backends.code.as_ref().is_some_and(|runtime| runtime.backend.isolation().is_none()),
             host_tools: self.settings.host_exec,
             slots: load.capacity.slots,
             slots_taken: u32::try_from(load.slots.len()).unwrap_or(u32::MAX),
@@ -104,8 +108,10 @@ impl Worker {
             queued: u32::try_from(load.queued.iter().map(|(_, count)| count).sum::<usize>()).unwrap_or(u32::MAX),
         };
         let request =
-            SyncRequest { executor: self.id.to_string(), facts: Some(facts), following, leaving: false, used };
-        self.apply(self.bus.request_any(self.ask_again_after(), || self.jobs().sync(), &request).await?);
+            SyncRequest { executor: self.id.to_string(), facts: Some(facts), following, leaving: false, used, movable };
+        let reply = self.bus.request_any(self.ask_again_after(), || self.jobs().sync(), &request).await;
+        self.in_touch.store(reply.is_ok(), Ordering::Relaxed);
+        self.apply(reply?);
         Ok(())
     }
 
@@ -118,18 +124,19 @@ impl Worker {
         self.draining.store(reply.draining, Ordering::Relaxed);
         let mut held = self.workspaces.write();
         let mut before = std::mem::replace(&mut *held, HashMap::with_capacity(reply.workspaces.len()));
-        for workspace in reply.workspaces.into_iter().filter_map(|facts| Workspace::new(self, facts).ok()) {
-            let is_same = before.get(&workspace.id).is_some_and(|known| known.hold == workspace.hold);
-            let kept = if is_same { before.remove(&workspace.id) } else { None };
-            if let Some(kept) = &kept {
-                kept.update(&workspace);
-            }
-            let workspace = kept.unwrap_or_else(|| {
-                let workspace = Arc::new(workspace);
+        for facts in reply.workspaces {
+            let id = facts.hold.as_ref().and_then(|hold| hold.workspace_id.parse().ok());
+            let is_same =
+                |id: &WorkspaceId| before.get(id).is_some_and(|known| Some(&known.hold) == facts.hold.as_ref());
+            let workspace = if let Some(kept) = id.filter(is_same).and_then(|id| before.remove(&id)) {
+                kept.update(facts);
+                kept
+            } else {
+                let Ok(workspace) = Workspace::new(self, facts).map(Arc::new) else { continue };
                 self.spawn_for(&workspace, workspace::watch(self.clone(), workspace.clone()));
                 self.spawn_for(&workspace, self.clone().keep_sightings(workspace.clone()));
                 workspace
-            });
+            };
             held.insert(workspace.id, workspace);
         }
         drop(held);

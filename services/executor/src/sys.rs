@@ -3,9 +3,10 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::OFlag;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User, geteuid};
 use tokio::net::UnixStream;
@@ -67,14 +68,44 @@ pub fn outside_this_unit(program: &Path) -> Option<Command> {
     Some(command)
 }
 
-/// Goes through the folder's descriptor, because a socket's path may be only about 100 bytes long.
+/// Goes through a descriptor, because a socket's path may be only about 100 bytes long. A link is not followed: a
+/// sandbox could point it at another's socket, or the engine's.
 pub async fn connect(folder: &Path, socket: &str) -> io::Result<UnixStream> {
-    let folder = File::open(folder)?;
-    UnixStream::connect(format!("/proc/self/fd/{}/{socket}", folder.as_raw_fd())).await
+    let flags = (OFlag::O_PATH | OFlag::O_NOFOLLOW).bits();
+    let socket = File::options().read(true).custom_flags(flags).open(folder.join(socket))?;
+    if !socket.metadata()?.file_type().is_socket() {
+        return Err(io::Error::other("it is not a socket"));
+    }
+    UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd())).await
 }
 
 pub fn kill_process(pid: u32) {
     let _ = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGKILL);
+}
+
+pub fn ask_to_stop(pid: u32) {
+    let _ = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGTERM);
+}
+
+pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+    fs::set_permissions(path, fs::Permissions::from_mode(mode))
+}
+
+/// The id of the container that this process runs in, from where its engine keeps `/etc/hostname`.
+pub fn own_container() -> Option<String> {
+    let mounts = fs::read_to_string("/proc/self/mountinfo").ok()?;
+    let source = mounts.lines().find(|line| line.split(' ').nth(4) == Some("/etc/hostname"))?.split(' ').nth(3)?;
+    source
+        .split('/')
+        .rfind(|part| part.len() == 64 && part.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        .map(String::from)
+}
+
+/// Where Docker and Podman listen by default.
+pub fn engine_sockets() -> Vec<PathBuf> {
+    let own = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
+    let rootless = own.iter().flat_map(|folder| ["docker.sock", "podman/podman.sock"].map(|name| folder.join(name)));
+    std::iter::once("/var/run/docker.sock".into()).chain(rootless).chain(["/run/podman/podman.sock".into()]).collect()
 }
 
 /// Makes a file that really takes up `size` bytes.
@@ -85,7 +116,7 @@ pub fn allocate(path: &Path, size: u64) -> io::Result<()> {
 /// Removes a folder, including what has been made read-only in it, as Go does with its modules.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
     fn make_writable(folder: &Path) {
-        let _ = fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        let _ = set_mode(folder, 0o700);
         let entries = fs::read_dir(folder).into_iter().flatten().flatten();
         entries
             .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))

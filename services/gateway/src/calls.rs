@@ -1,8 +1,8 @@
 //! What every tool call passes before and after it is dispatched: the caller's rate and scopes, and the audit trail.
 
 use std::net::IpAddr;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -36,7 +36,7 @@ pub fn is_refusal(code: &str) -> bool {
 }
 
 impl Service {
-    pub async fn call(&self, call: Call<'_>) -> Reply {
+    pub async fn call(self: &Arc<Self>, call: Call<'_>) -> Reply {
         let _counted = Counted::new(&self.calls_in_progress);
         if !self.audit.is_on() {
             return self.answer(call).await.unwrap_or_else(Reply::from);
@@ -69,7 +69,7 @@ impl Service {
         if code == Code::RateLimited.name() { self.audit.record_cheap_refusal(entry) } else { self.audit.record(entry) }
     }
 
-    async fn answer(&self, call: Call<'_>) -> Result<Reply, Failure> {
+    async fn answer(self: &Arc<Self>, call: Call<'_>) -> Result<Reply, Failure> {
         let Call { caller, step_up, definition, .. } = call;
         let scope = definition.tool.scope;
         self.admit_call(caller)?;

@@ -1,36 +1,39 @@
 //! One tool call, from its arguments to its reply. A call is sent again only after a definite refusal: when
 //! an answer is lost, the caller is told so.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use toolyard_catalog::{Checked, Code, Failure, Reply, Route, Tool, ToolId, command};
 use toolyard_common::bus::BusError;
 use toolyard_common::lifecycle::Backoff;
 use toolyard_proto::subjects::{self, Subject};
 use toolyard_proto::v1::place_request::Target;
-use toolyard_proto::v1::{CancelCall, ToolCall};
+use toolyard_proto::v1::{CancelCall, ToolCall, ToolResult};
 use toolyard_proto::{CallId, DEFAULT_WORKSPACE, millis, unix_ms};
 
 use crate::calls::Call;
-use crate::{Service, local_tools};
+use crate::{Service, credentials, local_tools};
 
 /// A call that takes longer than this to arrive is not started. It leaves room for clocks that differ a little.
 const DELIVERY_LIMIT: Duration = Duration::from_secs(30);
 
 /// How long a refused call is tried again, which covers a hand-over or a reconnection.
-const RETRY_FOR: Duration = Duration::from_secs(2);
+pub const RETRY_FOR: Duration = Duration::from_secs(2);
 
 /// How long past its patience an answer is awaited: a command that becomes a job has to be committed first.
 const OVERTIME: Duration = Duration::from_secs(8);
 
 impl Service {
-    pub async fn dispatch(&self, call: Call<'_>) -> Result<Reply, Failure> {
+    pub async fn dispatch(self: &Arc<Self>, call: Call<'_>) -> Result<Reply, Failure> {
         let Call { caller, definition, arguments, traceparent, cancelled, .. } = call;
         let (tool, caller) = (definition.tool, &caller.principal);
-        let Checked { arguments, ignored } = definition.check(arguments)?;
+        let Checked { mut arguments, ignored } = definition.check(arguments)?;
+        if tool.id == ToolId::GithubFromHost {
+            arguments.insert("host".to_owned(), self.github.host().into());
+        }
         let text =
             |name: &str, default: &str| arguments.get(name).and_then(Value::as_str).unwrap_or(default).to_owned();
         let sent_unix_ms = unix_ms();
@@ -56,8 +59,18 @@ impl Service {
                 Box::pin(local_tools::status(self, caller, self.to_executor(tool, workspace(), message, cancelled)))
                     .await
             }
+            Route::Sandbox => Box::pin(self.run_code(tool, &text("language", ""), message, cancelled)).await,
             Route::Workspace => self.to_executor(tool, workspace(), message, cancelled).await,
             Route::Host => self.to_executor(tool, Target::HostSite(text("site", "")), message, cancelled).await,
+        };
+        let answer = match (answer, tool.id) {
+            (Ok(reply), ToolId::GithubStatus) => {
+                Box::pin(credentials::tools::status(self, caller.id.parse()?, reply)).await
+            }
+            (Ok(reply), ToolId::GithubFromHost) => {
+                Box::pin(credentials::tools::link_hosts_login(self, caller.id.parse()?, reply)).await
+            }
+            (answer, _) => answer,
         };
         let mut reply = answer.unwrap_or_else(Reply::from);
         let program = text("program", "");
@@ -114,13 +127,7 @@ impl Service {
             call.hold = found.workspace.hold.clone();
             call.workspace_owner.clone_from(&found.workspace.owner);
             call.workspace_name.clone_from(&found.workspace.name);
-            call.patience_ms = self.patience().map(|patience| millis(patience.saturating_sub(began.elapsed())));
-            let request = self.bus.request_within(self.answer_limit(), executor.call(), &call);
-            let Some(answer) = cancelled.run_until_cancelled(request).await else {
-                self.bus.publish(executor.cancel(), &CancelCall { call_id: call.id }).await;
-                return Err(Failure::cancelled_call());
-            };
-            let error = match answer {
+            let error = match self.ask_executor(executor, &mut call, began, cancelled).await? {
                 Ok(result) => {
                     let mut reply = Reply::from(result);
                     let (label, name) = match &wanted.1 {
@@ -148,6 +155,23 @@ impl Service {
         }
     }
 
+    /// The outer error is a cancel.
+    pub async fn ask_executor(
+        &self,
+        executor: subjects::Executor<'_>,
+        call: &mut ToolCall,
+        began: Instant,
+        cancelled: &CancellationToken,
+    ) -> Result<Result<ToolResult, BusError>, Failure> {
+        call.patience_ms = self.patience().map(|patience| millis(patience.saturating_sub(began.elapsed())));
+        let request = self.bus.request_within(self.answer_limit(), executor.call(), call);
+        let answer = cancelled.run_until_cancelled(request).await;
+        if answer.is_none() {
+            self.bus.publish(executor.cancel(), &CancelCall { call_id: call.id.clone() }).await;
+        }
+        answer.ok_or_else(Failure::cancelled_call)
+    }
+
     fn answer_limit(&self) -> Duration {
         self.patience().map_or(Duration::MAX, |patience| patience + OVERTIME)
     }
@@ -170,7 +194,7 @@ pub fn jobs_failure(error: BusError, is_harmless: bool) -> Failure {
     }
 }
 
-fn executor_failure(error: BusError, tool: &Tool, call: &ToolCall) -> Failure {
+pub fn executor_failure(error: BusError, tool: &Tool, call: &ToolCall) -> Failure {
     match error {
         BusError::NoResponders => {
             Failure::new(Code::NoWorker, "The workspace's worker has gone, so nothing was done. Try again.")

@@ -1,9 +1,11 @@
 //! The MCP endpoint. It authenticates, checks a call against the catalog and passes it on over the bus.
-//! People, tokens and the audit trail are in Postgres, so any number of replicas can run.
+//! People, tokens, credentials and the audit trail are in Postgres, so any number of replicas can run.
 
 mod audit;
 mod base;
 mod calls;
+mod code_runs;
+mod credentials;
 mod dispatch;
 mod identity;
 mod limits;
@@ -34,8 +36,10 @@ use url::Url;
 
 use crate::audit::Audit;
 use crate::base::Base;
+use crate::code_runs::CodeWorkers;
+use crate::credentials::{Github, Vault};
 use crate::identity::Identity;
-use crate::limits::PerPrincipal;
+use crate::limits::{PerAddress, PerPrincipal};
 pub use crate::mcp::stdio;
 use crate::oauth::OAuth;
 use crate::placements::Placements;
@@ -104,6 +108,10 @@ impl Listening {
         let service = Arc::new(Service {
             catalog: Catalog::new(limits),
             audit: Audit::new(&settings, store.clone()),
+            vault: Vault::new(settings.clone()),
+            github: Github::new(settings.clone()),
+            page_visits: PerAddress::new(settings.sign_in_rate),
+            code_workers: CodeWorkers::default(),
             settings,
             bus,
             store,
@@ -119,6 +127,7 @@ impl Listening {
         let listeners = Tasks::default();
         let oauth = oauth.map(|oauth| oauth::Server { service: service.clone(), oauth: Arc::new(oauth) });
         upkeep::start(&service, oauth.clone(), &listeners).await?;
+        credentials::serve_sites(&service).await?;
         let operated = service.clone();
         let command = move |request: Request<_>| team::command(operated.clone(), request.body);
         service.bus.serve(&service.tasks, subjects::team(), command).await?;
@@ -166,7 +175,11 @@ struct Service {
     identity: Identity,
     audit: Audit,
     call_rates: PerPrincipal,
+    page_visits: PerAddress,
     placements: Placements,
+    code_workers: CodeWorkers,
+    vault: Vault,
+    github: Github,
     calls_in_progress: AtomicUsize,
     tasks: Tasks,
 }

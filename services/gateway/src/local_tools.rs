@@ -1,5 +1,6 @@
 //! The tools that the gateway answers, or puts together, itself.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
@@ -49,9 +50,7 @@ async fn capabilities(service: &Service, args: Capabilities) -> Result<Reply, Fa
     let workers = service.overview("").await.unwrap_or_default().workers;
     let facts = || workers.iter().filter_map(|worker| worker.facts.as_ref());
     let total = |of: fn(&SiteFacts) -> u32| facts().map(of).reduce(u32::saturating_add);
-    let mut profiles: Vec<_> = facts().flat_map(|facts| &facts.profiles).collect();
-    profiles.sort();
-    profiles.dedup();
+    let profiles = BTreeSet::from_iter(facts().flat_map(|facts| &facts.profiles));
     let mut data = object! {
         "contract_version": CONTRACT_VERSION,
         "implementation": "toolyard",
@@ -75,6 +74,7 @@ async fn capabilities(service: &Service, args: Capabilities) -> Result<Reply, Fa
         "build": { "version": VERSION },
         "state_backend": "postgres",
         "execution_profiles": profiles,
+        "languages": BTreeSet::from_iter(facts().flat_map(|facts| &facts.languages)),
     };
     add_nulls(
         &mut data,
@@ -158,6 +158,7 @@ fn describe_worker(worker: &Worker) -> Value {
         "executor": worker.executor,
         "version": facts.version,
         "profiles": facts.profiles,
+        "workspaces": worker.workspaces,
         "slots": facts.slots,
         "slotsTaken": facts.slots_taken,
         "queued": facts.queued,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 use toolyard_catalog::Scope;
 use toolyard_common::lifecycle::Tasks;
-use toolyard_common::settings::AuthMode;
+use toolyard_common::settings::{AuthMode, Backend};
 
 use crate::store::Stored;
 use crate::{Service, identity, oauth};
@@ -22,6 +22,12 @@ pub async fn start(service: &Arc<Service>, oauth: Option<oauth::Server>, tasks: 
             if let Err(outage) = tidy(&tidier).await {
                 tracing::warn!("expired tokens and audit entries stay for now. {outage}");
             }
+        }
+    });
+    let resealer = service.clone();
+    tasks.spawn_until_stopping(async move {
+        if let Err(failure) = resealer.reseal_credentials().await {
+            tracing::warn!("credentials stay under the keys that they have. {}", failure.message);
         }
     });
     // A provider that is down must not keep the gateway from serving those who have tokens.
@@ -48,9 +54,10 @@ fn warn_of(service: &Service) {
     if settings.serves_oauth() && service.base.is_https() && settings.address_header.is_none() {
         tracing::warn!("everyone behind the proxy shares one limit on sign-ins; set TOOLYARD_CLIENT_ADDRESS_HEADER");
     }
-    if settings.auth_mode.has_provider() && !service.identity.roles.give_anyone(Scope::HostExec) {
+    let has_only_host = settings.profiles().iter().all(|(_, profile)| profile.backend == Backend::Host);
+    if settings.auth_mode.has_provider() && has_only_host && !service.identity.roles.give_anyone(Scope::HostExec) {
         tracing::warn!(
-            "nobody may use the host back end; name people in TOOLYARD_ADMINS, or give a role the mcp:host scopes"
+            "nobody may use the host back end; set DEVBOX_RUNTIME_MODE=docker, or name people in TOOLYARD_ADMINS"
         );
     }
     if !settings.audit {

@@ -27,6 +27,7 @@ use crate::error::{Result, answer_in_time};
 use crate::store::Store;
 use crate::waiters::Waiters;
 
+#[derive(Clone)]
 pub struct Jobs(Arc<Service>);
 
 impl Jobs {
@@ -58,11 +59,20 @@ impl Jobs {
         service.bus.serve(&service.tasks, subjects::owner(), command).await?;
         service.answer(Sites::All.sync(), sites::sync).await?;
         service.answer(Sites::All.create_job(), sites::create_job).await?;
+        service.answer(Sites::All.census(), sites::census).await?;
+        service.answer(subjects::holder(), sites::holder_of).await?;
         service.answer(Sites::All.claim(), sites::claim).await?;
         service.answer(Sites::All.report(), sites::report).await?;
         service.tasks.spawn_until_stopping(sweep::run(service.clone()));
         service.tasks.spawn_until_stopping(retention::run(service.clone()));
         Ok(Self(service))
+    }
+
+    /// Why it could not do its work now, if that is so.
+    pub async fn readiness(self) -> anyhow::Result<()> {
+        anyhow::ensure!(self.0.bus.is_connected(), "NATS cannot be reached");
+        anyhow::ensure!(self.0.store.lease_clock_is_moving().await.unwrap_or(false), "Postgres takes no writes");
+        Ok(())
     }
 
     /// Makes waiting callers return now. Calls are still answered.

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use toolyard_catalog::{Code, Failure};
 use toolyard_common::bus::Request;
 use toolyard_proto::v1::*;
-use toolyard_proto::{ExecutorId, JobId, MAX_LOG_PIECE_BYTES, SiteId};
+use toolyard_proto::{ExecutorId, JobId, MAX_LOG_PIECE_BYTES, SiteId, WorkspaceId};
 
 use crate::Service;
 use crate::error::Result;
@@ -14,7 +14,7 @@ use crate::store::{Holder, NewJob, WorkspaceRow};
 
 pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Result<SyncReply> {
     let (site, store) = (site_of(&request)?, &service.store);
-    let SyncRequest { executor, facts, following, leaving, used } = request.body;
+    let SyncRequest { executor, facts, following, leaving, used, movable } = request.body;
     let executor: ExecutorId = executor.parse()?;
     if leaving {
         store.remove_executor(&site, executor).await?;
@@ -29,18 +29,43 @@ pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Resul
     };
     // Before the pings, which a sibling that hangs makes slow.
     let ended = store.renew_leases(&site, executor, &following).await?;
-    store.mark_used(&site, &used.iter().filter_map(|id| id.parse().ok()).collect::<Vec<_>>()).await?;
+    store.mark_used(&site, &parsed(&used)).await?;
     let siblings = store.siblings(&site, executor).await?;
     let answers = join_all(siblings.iter().map(|sibling| service.is_alive(&site, *sibling))).await;
+    let mut has_company = false;
     for (sibling, is_alive) in siblings.into_iter().zip(answers) {
-        if !is_alive? {
+        if is_alive? {
+            has_company = true;
+        } else {
             store.hand_over(&site, sibling, executor).await?;
         }
+    }
+    if has_company && !movable.is_empty() {
+        store.share_out(&site, executor, &parsed(&movable)).await?;
     }
     // Jobs first: every job that is listed then has its workspace listed too.
     let jobs = store.unfinished_jobs(&site, executor).await?.into_iter().chain(ended).collect();
     let workspaces = store.workspaces_of(&site, executor).await?.iter().map(WorkspaceRow::message).collect();
     Ok(SyncReply { workspaces, jobs, draining })
+}
+
+pub async fn census(service: Arc<Service>, request: Request<WorkspaceIds>) -> Result<Census> {
+    Ok(service.store.census(&site_of(&request)?, &parsed(&request.body.ids)).await?)
+}
+
+/// For a gateway that a site has asked about a workspace.
+pub async fn holder_of(service: Arc<Service>, request: Request<HolderRequest>) -> Result<Workspace> {
+    let hold = request.body.hold.unwrap_or_default();
+    let holder = Holder {
+        site: request.body.site.parse()?,
+        workspace: hold.workspace_id.parse()?,
+        epoch: hold.epoch.cast_signed(),
+    };
+    Ok(held(&service, &holder).await?.message())
+}
+
+fn parsed(ids: &[String]) -> Vec<WorkspaceId> {
+    ids.iter().filter_map(|id| id.parse().ok()).collect()
 }
 
 pub async fn create_job(service: Arc<Service>, request: Request<CreateJobRequest>) -> Result<Empty> {
@@ -100,6 +125,7 @@ pub async fn report(service: Arc<Service>, request: Request<ReportRequest>) -> R
 pub async fn overview(service: Arc<Service>, request: Request<OverviewRequest>) -> Result<Overview> {
     let workers = service.living_executors(|_| true).await?.into_iter().map(|executor| Worker {
         draining: executor.draining,
+        workspaces: executor.workspaces,
         site: executor.site.to_string(),
         executor: executor.id.to_string(),
         facts: Some(executor.facts),

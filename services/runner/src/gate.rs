@@ -9,11 +9,15 @@ use tonic::Status;
 use toolyard_proto::unix_ms;
 use toolyard_proto::v1::RunnerConfig;
 
+const EXIT_WHEN_ALONE_FOR: Duration = Duration::from_secs(60);
+
 /// What an executor set up when it attached.
 pub struct Attachment {
     pub config: RunnerConfig,
     /// Cancelled when the executor wants every held call answered.
     pub released: CancellationToken,
+    /// Cancelled when a higher epoch attaches.
+    pub fenced: CancellationToken,
 }
 
 pub struct Gate {
@@ -33,8 +37,16 @@ impl Gate {
         if epoch < self.epoch {
             return Err(fenced());
         }
+        // An executor attaches again to change the configuration, and the calls in progress stay its own.
+        let (released, fenced) = match self.attachment.take() {
+            Some(last) if epoch == self.epoch => (last.released.clone(), last.fenced.clone()),
+            last => {
+                last.inspect(|last| last.fenced.cancel());
+                Default::default()
+            }
+        };
         self.epoch = epoch;
-        self.attachment = Some(Arc::new(Attachment { config, released: CancellationToken::new() }));
+        self.attachment = Some(Arc::new(Attachment { config, released, fenced }));
         self.last_contact = Instant::now();
         Ok(())
     }
@@ -63,8 +75,11 @@ impl Gate {
         self.seen.shrink_to(self.seen.len() * 2);
     }
 
-    pub fn silence(&self) -> Duration {
-        self.last_contact.elapsed()
+    /// Whether no executor has been heard from for so long that none may be coming.
+    pub fn is_alone(&self) -> bool {
+        let sandbox = self.attachment.as_ref().and_then(|attachment| attachment.config.sandbox.as_ref());
+        let configured = Duration::from_millis(sandbox.map_or(0, |sandbox| sandbox.sleep_when_alone_ms));
+        self.last_contact.elapsed() >= configured.max(EXIT_WHEN_ALONE_FOR)
     }
 }
 
@@ -72,7 +87,7 @@ pub fn in_time(deadline_unix_ms: u64) -> Result<(), Status> {
     if unix_ms() > deadline_unix_ms { Err(Status::out_of_range("the call has expired")) } else { Ok(()) }
 }
 
-fn fenced() -> Status {
+pub fn fenced() -> Status {
     Status::failed_precondition("an executor with a higher epoch holds this workspace")
 }
 

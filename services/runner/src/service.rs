@@ -4,71 +4,104 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use futures::stream::BoxStream;
 use parking_lot::Mutex;
+use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 use toolyard_catalog::{Failure, Reply, Tool};
 use toolyard_proto::v1::runner_server::Runner;
 use toolyard_proto::v1::*;
 use toolyard_proto::{JobId, unix_ms};
 
-use crate::commands::Commands;
-use crate::files;
+use crate::commands::{self, Commands};
 use crate::gate::{self, Attachment, Gate};
+use crate::sandbox::Sandbox;
 use crate::state_dir::StateDir;
-
-const EXIT_WHEN_ALONE_FOR: Duration = Duration::from_secs(60);
+use crate::{files, sys, trees, tunnel};
 
 type Answer<T> = Result<Response<T>, Status>;
 
 pub struct Service {
-    pub state: StateDir,
+    state: Arc<StateDir>,
     info: RunnerInfo,
+    /// With the proxy's port.
+    sandbox: Option<(Sandbox, TcpListener)>,
     gate: Mutex<Gate>,
-    commands: Commands,
+    commands: Arc<Commands>,
+    set_up: Mutex<Option<Shared<BoxFuture<'static, RunReply>>>>,
     /// Calls in progress, running commands, and pipes that a background process still holds.
     work: TaskTracker,
     retired: CancellationToken,
 }
 
 impl Service {
-    pub async fn recover(state: StateDir, build: String) -> anyhow::Result<Self> {
+    pub async fn recover(state: StateDir, build: String, mut sandbox: Option<Sandbox>) -> anyhow::Result<Self> {
         let work = TaskTracker::new();
-        let commands = Commands::recover(&state, work.clone()).await.context("cannot read the job records")?;
+        let memory = sandbox.as_mut().map(|sandbox| std::mem::take(&mut sandbox.memory)).unwrap_or_default();
+        let commands = Commands::recover(&state, work.clone(), memory).await.context("cannot read the job records")?;
         let info = RunnerInfo {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            build,
+            build: sandbox.as_ref().map_or(build, |sandbox| sandbox.build.clone()),
             store_id: state.store_id()?,
             instance: uuid::Uuid::new_v4().to_string(),
             pid: std::process::id(),
+            ..RunnerInfo::default()
         };
+        let proxy = sandbox.as_ref().map(|sandbox| TcpListener::from_std(sandbox.proxy.try_clone()?)).transpose()?;
         Ok(Self {
             gate: Mutex::new(Gate::new(state.epoch())),
-            state,
+            state: Arc::new(state),
             info,
-            commands,
+            sandbox: sandbox.zip(proxy),
+            commands: Arc::new(commands),
+            set_up: Mutex::default(),
             work,
             retired: CancellationToken::new(),
         })
     }
 
-    pub async fn until_retired(&self) {
-        while tokio::time::timeout(Duration::from_secs(5), self.retired.cancelled()).await.is_err() {
+    pub async fn until_retired(&self, is_disposable: bool) -> std::io::Result<()> {
+        // A first process is sent no signal that it does not handle, so an engine could not stop it in order.
+        let mut stop_requests = (self.sandbox.is_some() || is_disposable).then(sys::stop_requests).transpose()?;
+        let owns_its_processes = stop_requests.is_some();
+        loop {
+            tokio::select! {
+                () = self.retired.cancelled() => break,
+                Some(()) = async { stop_requests.as_mut()?.recv().await } => break,
+                () = tokio::time::sleep(Duration::from_secs(5)) => {}
+            }
+            let is_idle = if owns_its_processes { !self.commands.any_is_running() } else { self.work.is_empty() };
             let mut gate = self.gate.lock();
             gate.forget_expired();
-            if self.work.is_empty() && gate.silence() >= EXIT_WHEN_ALONE_FOR {
-                self.retired.cancel();
+            if is_idle && gate.is_alone() {
+                break;
             }
         }
+        self.retired.cancel();
+        if self.sandbox.is_some() {
+            self.state.note_ended_by_sleep(&commands::strays().await);
+            commands::end_strays().await;
+        } else if is_disposable {
+            self.commands.end_all().await;
+        }
+        self.state.close();
+        Ok(())
     }
 
     fn admit(&self, epoch: u64) -> Result<Arc<Attachment>, Status> {
         if self.retired.is_cancelled() {
-            return Err(Status::unauthenticated("this runner is exiting"));
+            return Err(exiting());
         }
         self.gate.lock().admit(epoch)
     }
+}
+
+fn exiting() -> Status {
+    Status::unauthenticated("this runner is exiting")
 }
 
 fn job_id(text: &str) -> Result<JobId, Status> {
@@ -79,9 +112,18 @@ fn job_id(text: &str) -> Result<JobId, Status> {
 impl Runner for Service {
     async fn attach(&self, request: Request<AttachRequest>) -> Answer<RunnerInfo> {
         let AttachRequest { epoch, config } = request.into_inner();
-        self.gate.lock().attach(epoch, config.unwrap_or_default())?;
+        let mut config = config.unwrap_or_default();
+        if self.retired.is_cancelled() {
+            return Err(exiting());
+        }
+        if let Some((sandbox, _)) = self.sandbox.as_ref().filter(|_| epoch >= self.state.epoch()) {
+            sandbox.complete(&mut config, self.state.path());
+        }
+        let (shell, user) = (config.shell.clone(), config.base_env.get("USER").cloned().unwrap_or_default());
+        self.gate.lock().attach(epoch, config)?;
         self.state.set_epoch(epoch)?;
-        Ok(Response::new(self.info.clone()))
+        let (ended_by_sleep, is_set_up) = (self.state.take_ended_by_sleep(), self.state.is_set_up());
+        Ok(Response::new(RunnerInfo { shell, user, ended_by_sleep, is_set_up, ..self.info.clone() }))
     }
 
     async fn survey(&self, request: Request<Fenced>) -> Answer<HeldJobs> {
@@ -156,9 +198,63 @@ impl Runner for Service {
 
     async fn retire(&self, request: Request<Fenced>) -> Answer<RetireReply> {
         self.admit(request.get_ref().epoch)?;
-        if self.work.is_empty() {
+        // A sandbox's processes would end with its runner.
+        if (self.sandbox.is_none() || commands::strays().await.is_empty()) && self.work.is_empty() {
             self.retired.cancel();
         }
         Ok(Response::new(RetireReply { retired: self.retired.is_cancelled() }))
+    }
+
+    async fn sleep(&self, request: Request<Fenced>) -> Answer<RetireReply> {
+        self.admit(request.get_ref().epoch)?;
+        if self.sandbox.is_some() && !self.commands.any_is_running() && self.commands.jobs().is_empty() {
+            self.retired.cancel();
+        }
+        Ok(Response::new(RetireReply { retired: self.retired.is_cancelled() }))
+    }
+
+    async fn set_up(&self, request: Request<RunRequest>) -> Answer<RunReply> {
+        let request = RunRequest { is_probe: true, ..request.into_inner() };
+        let (attachment, id) = (self.admit(request.epoch)?, job_id(&request.job_id)?);
+        let start = || {
+            let (commands, state) = (self.commands.clone(), self.state.clone());
+            // A task of its own, so that it goes on when the executor that asked has gone.
+            let script = self.work.spawn(async move {
+                let reply = commands.run(id, request, attachment).await.unwrap_or_default();
+                if reply.outcome.as_ref().is_some_and(|outcome| outcome.exit_code == Some(0)) {
+                    state.mark_set_up();
+                }
+                reply
+            });
+            script.map(Result::unwrap_or_default).boxed().shared()
+        };
+        let script = self.set_up.lock().get_or_insert_with(start).clone();
+        Ok(Response::new(script.await))
+    }
+
+    type TunnelStream = BoxStream<'static, Result<TunnelPiece, Status>>;
+
+    async fn tunnel(&self, request: Request<Streaming<TunnelPiece>>) -> Answer<Self::TunnelStream> {
+        let mut pieces = request.into_inner();
+        let attachment = self.admit(pieces.message().await?.unwrap_or_default().epoch)?;
+        let (_, proxy) = self.sandbox.as_ref().ok_or_else(|| Status::unimplemented("a host has no tunnel"))?;
+        let (connection, _) =
+            attachment.fenced.run_until_cancelled(proxy.accept()).await.ok_or_else(gate::fenced)??;
+        Ok(Response::new(tunnel::carry(connection, pieces)))
+    }
+
+    async fn put_tree(&self, request: Request<Streaming<TreeUpload>>) -> Answer<TreeReport> {
+        let mut pieces = request.into_inner();
+        let first = pieces.message().await?.unwrap_or_default();
+        let attachment = self.admit(first.target.as_ref().map_or(0, |target| target.epoch))?;
+        let _work = self.work.token();
+        Ok(Response::new(trees::put(first, pieces, &attachment.config).await))
+    }
+
+    type GetTreeStream = BoxStream<'static, Result<TreeDownload, Status>>;
+
+    async fn get_tree(&self, request: Request<TreeRequest>) -> Answer<Self::GetTreeStream> {
+        let attachment = self.admit(request.get_ref().epoch)?;
+        Ok(Response::new(trees::get(request.into_inner(), &attachment.config, &self.work)))
     }
 }

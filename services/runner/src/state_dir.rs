@@ -13,6 +13,8 @@ use toolyard_proto::runner_dir::{JOBS, LOCK, PID, SOCKET};
 use crate::sys;
 
 const FAMILY: &str = "family";
+const ENDED_BY_SLEEP: &str = "ended-by-sleep";
+const SET_UP: &str = "set-up";
 
 pub struct StateDir {
     path: PathBuf,
@@ -49,6 +51,28 @@ impl StateDir {
         for name in [SOCKET, FAMILY, PID] {
             let _ = fs::remove_file(self.path.join(name));
         }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn note_ended_by_sleep(&self, command_lines: &[String]) {
+        let _ = fs::write(self.path.join(ENDED_BY_SLEEP), command_lines.join("\0"));
+    }
+
+    pub fn take_ended_by_sleep(&self) -> Vec<String> {
+        let noted = fs::read_to_string(self.path.join(ENDED_BY_SLEEP)).unwrap_or_default();
+        let _ = fs::remove_file(self.path.join(ENDED_BY_SLEEP));
+        noted.split('\0').filter(|line| !line.is_empty()).map(String::from).collect()
+    }
+
+    pub fn is_set_up(&self) -> bool {
+        self.note(SET_UP).is_some()
+    }
+
+    pub fn mark_set_up(&self) {
+        let _ = self.write_note(SET_UP, "done");
     }
 
     pub fn jobs(&self) -> PathBuf {

@@ -10,11 +10,7 @@ use toolyard_gateway::Listening;
 use crate::ownership::{Owner, TokenSource};
 
 pub fn run(settings: &Settings) -> Result<()> {
-    let host = if settings.host.contains(':') {
-        format!("[{}]", settings.host)
-    } else {
-        settings.host.replace("0.0.0.0", "127.0.0.1")
-    };
+    let host = reachable(&settings.host);
     let server =
         Owner::of(settings).unwrap_or_else(|| Owner::with(settings, format!("http://{host}:{}/mcp", settings.port)));
     if server.token == TokenSource::Personal {
@@ -31,6 +27,16 @@ pub fn run(settings: &Settings) -> Result<()> {
         token.unwrap_or("none needed"),
         client_settings(settings, &server, token)
     ))
+}
+
+/// An address to listen on, as a URL on this machine would name it.
+pub fn reachable(host: &str) -> String {
+    match host {
+        "0.0.0.0" => "127.0.0.1".to_owned(),
+        "::" => "[::1]".to_owned(),
+        _ if host.contains(':') => format!("[{host}]"),
+        _ => host.to_owned(),
+    }
 }
 
 /// What a server prints once it is ready. The token is shown only to a terminal: anything else is someone's log.
@@ -51,9 +57,11 @@ pub fn banner(settings: &Settings, listening: &Listening) -> String {
         AuthMode::Oidc => format!("The provider must allow the redirect URI {}.\n", listening.callback_url()),
         _ => String::new(),
     };
+    let host_note =
+        format!("The host back end is for trusted people: whoever {who} runs commands as the worker's user.\n");
+    let host_note = if settings.host_exec { host_note.as_str() } else { "" };
     format!(
-        "Toolyard is ready at {local}\n\n{}\n{token_note}{provider_note}\
-         The host back end is for trusted people: whoever {who} runs commands as the worker's user.\n",
+        "Toolyard is ready at {local}\n\n{}\n{token_note}{provider_note}{host_note}",
         client_settings(settings, &Owner::with(settings, local.clone()), token)
     )
 }

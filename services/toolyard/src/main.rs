@@ -1,8 +1,11 @@
 //! The one binary: a subcommand for each service, `serve` for all of them in one process, and the operator's
 //! commands. It is the only crate that imports the services.
 
+mod compose;
 mod connect;
 mod database;
+mod health;
+mod import;
 mod nats_users;
 mod operator;
 mod ownership;
@@ -13,7 +16,6 @@ mod stdio;
 mod sys;
 
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -45,7 +47,7 @@ enum Command {
     Gateway,
     /// Run the job service alone (needs NATS_URL and DATABASE_URL)
     Jobs,
-    /// Run a worker alone (needs NATS_URL). Its commands run as this user, with no isolation
+    /// Run a worker alone (needs NATS_URL). On the host back end its commands run as this user, with no isolation
     Executor,
     /// Bring the database's schema up to date, as the job service does when it starts
     Migrate,
@@ -58,6 +60,9 @@ enum Command {
     /// List, disable and delete people and services
     #[command(subcommand)]
     User(operator::team::UserCommand),
+    /// Store secrets that sandboxed workspaces can use but not read
+    #[command(subcommand)]
+    Credential(operator::credentials::CredentialCommand),
     /// Rotate the key that signs sign-ins
     #[command(subcommand)]
     Key(operator::team::KeyCommand),
@@ -74,6 +79,14 @@ enum Command {
         #[arg(long)]
         server: Option<String>,
     },
+    /// Convert another program's configuration, and print it as toolyard.toml
+    #[command(subcommand)]
+    Import(import::ImportCommand),
+    /// Exit with 0 if the service that these settings describe is ready
+    Health,
+    /// Make the passwords of compose.yaml's services, unless they exist
+    #[command(hide = true)]
+    ComposeSecrets(compose::Options),
     /// Print the reference of tools
     Tools,
     /// Print the reference of HTTP routes
@@ -81,14 +94,7 @@ enum Command {
     /// Print the reference of settings
     Settings,
     /// Run inside a workspace. An executor starts this
-    Runner {
-        /// The runner's own folder
-        #[arg(long)]
-        state_dir: PathBuf,
-        /// The executor's name for this build
-        #[arg(long, default_value = "")]
-        build: String,
-    },
+    Runner(toolyard_runner::Options),
 }
 
 fn main() -> ExitCode {
@@ -113,7 +119,11 @@ fn main() -> ExitCode {
         Command::Tools => print(&toolyard_catalog::reference_page()),
         Command::Routes => print(&toolyard_gateway::reference_page()),
         Command::Settings => print(&settings::reference_page()),
-        Command::Runner { state_dir, build } => toolyard_runner::run(&state_dir, build),
+        Command::Credential(command) => operate(command, operator::credentials::run),
+        Command::Import(command) => import::run(command),
+        Command::Health => with_settings(async |settings, _| health::ask(&settings).await),
+        Command::ComposeSecrets(options) => compose::write_secrets(&options),
+        Command::Runner(options) => toolyard_runner::run(options),
     };
     match done {
         Ok(()) => ExitCode::SUCCESS,

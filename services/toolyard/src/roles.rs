@@ -11,7 +11,7 @@ use toolyard_executor::Executor;
 use toolyard_gateway::Listening;
 use toolyard_jobs::Jobs;
 
-use crate::{connect, database};
+use crate::{connect, database, health};
 
 pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
     let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("gateway")).await?;
@@ -28,7 +28,9 @@ pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result
 pub async fn jobs(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
     let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("jobs")).await?;
     let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
-    let jobs = Jobs::start(settings, bus, pool).await?;
+    let jobs = Jobs::start(settings.clone(), bus, pool).await?;
+    let checked = jobs.clone();
+    health::serve(&settings, move || checked.clone().readiness()).await?;
     tracing::info!("the job service is ready");
     stop.cancelled().await;
     jobs.stop().await;
@@ -37,6 +39,8 @@ pub async fn jobs(settings: Arc<Settings>, stop: CancellationToken) -> Result<()
 
 pub async fn executor(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
     let executor = Executor::start(settings.clone(), nats_url(&settings)?).await?;
+    let checked = executor.clone();
+    health::serve(&settings, move || checked.clone().readiness()).await?;
     if stop.run_until_cancelled(executor.registered()).await.transpose()?.is_some() {
         tracing::info!(site = %executor.site(), "the executor is ready");
         stop.cancelled().await;

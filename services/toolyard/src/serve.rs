@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use tokio_util::sync::CancellationToken;
 use toolyard_common::bus::{Bus, Role};
-use toolyard_common::settings::Settings;
+use toolyard_common::settings::{Backend, Settings};
 use toolyard_executor::Executor;
 use toolyard_gateway::{Gateway, Listening};
 use toolyard_jobs::Jobs;
@@ -31,11 +31,13 @@ pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()>
     Executor::check(&settings)?;
     let listening = Listening::open(settings.clone()).await?;
     let ownership = early.map_or_else(take, Ok)?;
-    let banner = format!(
-        "{}The default workspace is {}.\n",
-        connect::banner(&settings, &listening),
-        settings.main_folder().display()
-    );
+    let folder = settings.main_folder().display().to_string();
+    let place = match settings.profiles()[0].1.backend {
+        Backend::Host => folder,
+        Backend::Container if settings.host_workspace_path.is_some() => format!("{folder}, in a container"),
+        Backend::Container => "in a container".to_owned(),
+    };
+    let banner = format!("{}The default workspace is {place}.\n", connect::banner(&settings, &listening));
     let Some(server) = stop.run_until_cancelled(Server::start(settings, ownership, listening)).await.transpose()?
     else {
         return Ok(());

@@ -72,3 +72,31 @@ pub fn send_to(pid: u32, signal: Signal) {
 pub fn host_name() -> String {
     nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default()
 }
+
+/// While this lives, what is typed at the terminal is not shown.
+pub struct HiddenInput(Option<nix::sys::termios::Termios>);
+
+impl HiddenInput {
+    pub fn begin() -> Self {
+        use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
+        let usual = tcgetattr(std::io::stdin()).ok();
+        if let Some(mut hidden) = usual.clone() {
+            hidden.local_flags = (hidden.local_flags - LocalFlags::ECHO) | LocalFlags::ECHONL;
+            let _ = tcsetattr(std::io::stdin(), SetArg::TCSANOW, &hidden);
+        }
+        Self(usual)
+    }
+}
+
+impl Drop for HiddenInput {
+    fn drop(&mut self) {
+        if let Some(usual) = &self.0 {
+            let _ = nix::sys::termios::tcsetattr(std::io::stdin(), nix::sys::termios::SetArg::TCSANOW, usual);
+        }
+    }
+}
+
+pub fn set_access(path: &std::path::Path, owner: u32, mode: u32) -> std::io::Result<()> {
+    std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+    std::os::unix::fs::chown(path, Some(owner), Some(owner))
+}

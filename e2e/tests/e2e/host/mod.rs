@@ -1,5 +1,6 @@
 //! The gateway, the binary and the host back end.
 
+mod code;
 mod environment;
 mod protocol;
 mod refusals;

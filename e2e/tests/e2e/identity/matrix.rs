@@ -25,13 +25,16 @@ enum Names {
     /// A workspace, by `name`.
     WorkspaceItself,
     Job,
+    /// The caller's seat on a host, which takes a host scope too.
+    Seat,
     /// It takes no id, or one that is only ever looked up among the caller's own.
     OwnThings,
 }
 
 const TOOLS: &[(&str, Names, &str)] = &[
     (READ, Names::OwnThings, "devbox_capabilities devbox_wait devbox_job_list devbox_task_get devbox_task_list devbox_workspace_list"),
-    (EXEC, Names::OwnThings, "devbox_task_put"),
+    (EXEC, Names::OwnThings, "devbox_task_put execute_sandboxed_code"),
+    (ADMIN, Names::Seat, "devbox_sync_github_auth_from_host"),
     (READ, Names::Job, "devbox_job_status devbox_job_logs"),
     (EXEC, Names::Job, "devbox_job_cancel"),
     (EXEC, Names::WorkspaceItself, "devbox_workspace"),
@@ -39,7 +42,7 @@ const TOOLS: &[(&str, Names, &str)] = &[
         READ,
         Names::Workspace,
         "devbox_status devbox_list_files devbox_read_file devbox_read_files devbox_read_text_range devbox_search_files
-         devbox_read_large_file devbox_file_state devbox_wait_for_file",
+         devbox_read_large_file devbox_file_state devbox_wait_for_file devbox_github_auth_status",
     ),
     (
         EXEC,
@@ -62,8 +65,11 @@ struct Rule {
 impl Rule {
     /// The first scope that is needed and is not among `held`.
     fn missing(&self, held: &[&str]) -> Option<&'static str> {
-        let on_host =
-            (self.names == Names::Workspace).then_some(if self.scope == READ { HOST_READ } else { HOST_EXEC });
+        let on_host = matches!(self.names, Names::Workspace | Names::Seat).then_some(if self.scope == READ {
+            HOST_READ
+        } else {
+            HOST_EXEC
+        });
         [self.scope].into_iter().chain(on_host).find(|needed| !held.contains(needed))
     }
 }
@@ -198,7 +204,7 @@ async fn no_tool_reaches_another_persons_workspace_job_or_checkpoint() {
                 (["delete", "share", "unshare"].map(act).into(), "WORKSPACE_NOT_FOUND")
             }
             Names::Job => (vec![with(json!({ "job_id": job }))], "JOB_NOT_FOUND"),
-            Names::OwnThings => (Vec::new(), ""),
+            Names::OwnThings | Names::Seat => (Vec::new(), ""),
         };
         for arguments in attempts {
             assert_eq!(bob.call(rule.tool, arguments.clone()).await.code(), code, "{} {arguments}", rule.tool);
@@ -279,6 +285,9 @@ const ROUTES: &[(&str, &str, u16, u16)] = &[
     ("POST", "/register /authorize /authorize/consent /token", 400, 400),
     ("POST", "/revoke", 401, 401),
     ("GET", "/login", 302, 302),
+    ("GET", "/github", 303, 303),
+    ("GET", "/github/callback", 400, 400),
+    ("POST", "/github", 400, 400),
 ];
 
 #[tokio::test]
@@ -335,7 +344,14 @@ async fn every_route_has_a_rule_and_a_token_opens_only_mcp() {
         let is_oauth = page.split_once("## OAuth").unwrap().1.contains(&format!("`{pattern}`"));
         assert_eq!(
             request(&without_oauth, method).send().await.unwrap().status(),
-            if is_oauth { 404 } else { without },
+            // With no login to send a browser to, the GitHub page asks for a token.
+            if is_oauth {
+                404
+            } else if without == 303 {
+                200
+            } else {
+                without
+            },
             "{path}"
         );
     }

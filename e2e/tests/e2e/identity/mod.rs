@@ -8,7 +8,7 @@ mod grants;
 mod leaving;
 mod matrix;
 mod providers;
-mod rig;
+pub mod rig;
 mod roles;
 mod sdks;
 mod settings;

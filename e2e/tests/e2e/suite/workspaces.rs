@@ -95,7 +95,7 @@ async fn stopping_refuses_while_work_runs_unless_forced_and_keeps_the_files() {
             assert_has!(client.job(&job).await, { "status": "cancelled" });
         }
         client.ok("devbox_start", json!({})).await;
-        assert_eq!(client.sh("cat file; grep -s '^State:.[^Z]' /proc/$(cat stray)/status; true").await, "kept\n");
+        assert_eq!(client.sh("cat file; grep -s 60[0] /proc/$(cat stray)/cmdline; true").await, "kept\n");
         client.ok(tool, json!({})).await;
     }
 }

@@ -110,6 +110,20 @@ pub struct JobSubmit {
     pub read_only: bool,
 }
 
+#[derive(Deserialize, JsonSchema)]
+pub struct RunCode {
+    /// The whole program.
+    #[schemars(length(max = 1_000_000))]
+    pub code: String,
+    /// python, nodejs, go or cpp, or another that this server has.
+    #[schemars(length(min = 1, max = 63))]
+    pub language: String,
+    /// Files for the working directory: a tar, plain or gzipped, as base64.
+    pub workdir_tar: Option<String>,
+    #[schemars(length(max = 4_000_000))]
+    pub stdin: Option<String>,
+}
+
 /// The arguments of a tool that are made of shared parts.
 macro_rules! composed {
     ($($name:ident { $($part:ident: $type:ty),+ $(; $($rest:tt)+)? })+) => {$(

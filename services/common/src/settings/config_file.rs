@@ -3,20 +3,29 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::Path;
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
-use super::{Settings, read_text};
+use super::{Backend, CodeRuns, Language, Profile, parse, read_text};
+
+pub(super) static SHIPPED: LazyLock<ConfigFile> =
+    LazyLock::new(|| toml::from_str(include_str!("shipped.toml")).expect("every test of a profile reads it"));
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ConfigFile {
-    default_profile: Option<String>,
+    pub(super) default_profile: Option<String>,
     #[serde(default)]
-    profiles: BTreeMap<String, Profile>,
+    pub profiles: BTreeMap<String, Profile>,
     #[serde(default)]
     pub roles: BTreeMap<String, Role>,
+    #[serde(default)]
+    pub code: CodeRuns,
+    #[serde(default)]
+    pub(super) languages: BTreeMap<String, Language>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -33,38 +42,6 @@ pub struct Role {
     pub calls_per_minute: Option<NonZeroU32>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Profile {
-    pub backend: Backend,
-    pub shell: Option<String>,
-    #[serde(default)]
-    pub env: BTreeMap<String, String>,
-    #[serde(default, deserialize_with = "size")]
-    pub disk_quota: Option<u64>,
-}
-
-/// A number of bytes, or text such as "10gb".
-fn size<'de, D: serde::Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {
-    let value = toml::Value::deserialize(value)?;
-    let text = value.as_str().map_or_else(|| value.to_string(), String::from);
-    super::parse::any_size(&text).map(Some).map_err(|expected| serde::de::Error::custom(format!("expected {expected}")))
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Backend {
-    Host,
-}
-
-impl Backend {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Host => "host",
-        }
-    }
-}
-
 impl ConfigFile {
     pub(super) fn load(named: Option<&Path>, folder: &Path) -> Result<Self> {
         let path = named.map_or_else(|| folder.join("toolyard.toml"), Path::to_owned);
@@ -72,40 +49,74 @@ impl ConfigFile {
             ensure!(named.is_none(), "TOOLYARD_CONFIG names {}, which is not a file", path.display());
             return Ok(Self::default());
         };
-        let file: Self = toml::from_str(&text).or_else(|error: toml::de::Error| {
+        Self::parse(&text, &path)
+    }
+
+    /// `path` is for messages, and is what scripts are named from.
+    pub fn parse(text: &str, path: &Path) -> Result<Self> {
+        let mut file: Self = toml::from_str(text).or_else(|error: toml::de::Error| {
             // The error's own rendering quotes the line, which may hold a secret.
             let line =
                 text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|byte| *byte == b'\n').count();
             bail!("{}, line {}: {}", path.display(), line + 1, error.message())
         })?;
         file.check().with_context(|| path.display().to_string())?;
+        for script in file.profiles.values_mut().filter_map(|profile| profile.setup.as_mut()) {
+            *script = path.with_file_name("").join(&script);
+        }
         Ok(file)
     }
 
     fn check(&self) -> Result<()> {
         if let Some(name) = &self.default_profile {
-            let known = self.profiles.contains_key(name) || name == Backend::Host.name();
-            ensure!(known, "default_profile is {name:?}, but there is no [profiles.{name}]");
+            let is_shipped = [Backend::Host, Backend::Container].map(Backend::name).contains(&name.as_str());
+            ensure!(
+                is_shipped || self.profiles.contains_key(name),
+                "default_profile is {name:?}, but there is no [profiles.{name}]"
+            );
         }
+        let host = self.profiles.get(Backend::Host.name());
+        ensure!(
+            host.is_none_or(|host| host.backend == Backend::Host),
+            "profiles.host is for the host back end; choose another name"
+        );
         for (name, profile) in &self.profiles {
-            for (variable, value) in &profile.env {
-                let valid = !variable.is_empty() && !variable.contains(['=', '\0']) && !value.contains('\0');
-                ensure!(valid, "profiles.{name}.env cannot set a variable named {variable:?}");
-            }
+            profile.check(false).with_context(|| format!("profiles.{name}"))?;
         }
-        Ok(())
+        for (name, language) in &self.languages {
+            language.check(name).with_context(|| format!("languages.{name}"))?;
+        }
+        self.code.check().context("code")
     }
 }
 
-impl Settings {
-    /// The profiles that this worker offers, the default first. Each back end has one of its own name.
-    pub fn profiles(&self) -> Vec<(String, Profile)> {
-        let built_in = Profile { backend: self.runtime_mode, shell: None, env: BTreeMap::new(), disk_quota: None };
-        let mut profiles = self.file.profiles.clone();
-        profiles.entry(self.runtime_mode.name().to_owned()).or_insert(built_in);
-        let default = self.file.default_profile.as_deref().unwrap_or(self.runtime_mode.name());
-        let mut profiles: Vec<_> = profiles.into_iter().collect();
-        profiles.sort_by_key(|(name, _)| name != default);
-        profiles
+pub(super) fn check_variables(variables: &BTreeMap<String, String>) -> Result<()> {
+    for (variable, value) in variables {
+        let valid = !variable.is_empty() && !variable.contains(['=', '\0']) && !value.contains('\0');
+        ensure!(valid, "env cannot set a variable named {variable:?}");
     }
+    Ok(())
+}
+
+/// A number of bytes, or text such as "10gb".
+pub(super) fn size<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {
+    parsed(value, parse::any_size)
+}
+
+/// A size, or 0.
+pub(super) fn limit<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {
+    parsed(value, parse::size(0..=1 << 50))
+}
+
+pub(super) fn span<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
+    parsed(value, parse::span(1..=3650 * 86_400))
+}
+
+fn parsed<'de, D: Deserializer<'de>, T>(
+    value: D,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, D::Error> {
+    let value = toml::Value::deserialize(value)?;
+    let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+    parse(&text).map(Some).map_err(|expected| serde::de::Error::custom(format!("expected {expected}")))
 }

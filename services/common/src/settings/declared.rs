@@ -9,7 +9,7 @@ use tracing::level_filters::LevelFilter;
 use url::Url;
 
 use super::parse::*;
-use super::{AuthMode, Backend, ConfigFile, LogFormat, Secret, Sources};
+use super::{Allowed, AuthMode, Backend, ConfigFile, LogFormat, Secret, Sources};
 
 pub(super) struct Declared {
     pub group: &'static str,
@@ -50,7 +50,7 @@ settings! {
         /// Holds the token, the host site's workspaces and the private Postgres and NATS. Unset:
         /// `$XDG_DATA_HOME/toolyard`, or `~/.local/share/toolyard`.
         "TOOLYARD_DATA_DIR" = "" => data_dir: PathBuf = data_dir;
-        /// The file of profiles and roles. Unset: `toolyard.toml` in the current folder, if there is one.
+        /// The file of profiles, languages and roles. Unset: `toolyard.toml` in the current folder, if there is one.
         "TOOLYARD_CONFIG" = "" => config_path: Option<PathBuf> = optional(path);
         /// Postgres 13 or newer. Toolyard keeps its tables in a schema named `toolyard`. Unset: `serve` runs a
         /// private one.
@@ -70,6 +70,9 @@ settings! {
         "TOOLYARD_POSTGRES_BIN" = "" => postgres_bin: Option<PathBuf> = optional(path);
         /// The `nats-server` program, for the private NATS. Unset: `PATH` and the usual places.
         "TOOLYARD_NATS_SERVER" = "" => nats_server: Option<PathBuf> = optional(path);
+        /// Where `toolyard jobs` or `toolyard executor` answers `/healthz` and `/readyz`, such as `127.0.0.1:8101`.
+        /// `toolyard health` asks there, or else the gateway.
+        "TOOLYARD_HEALTH_LISTEN" = "" => health_listen: Option<SocketAddr> = optional(socket_address);
         /// `error`, `warn`, `info` or `debug`.
         "TOOLYARD_LOG" = "info" => log_level: LevelFilter = choice(&[
             ("error", LevelFilter::ERROR),
@@ -96,7 +99,7 @@ settings! {
         "ENABLE_GATEWAY_BRIDGE" = "true" => bridge: bool = flag;
         /// See the previous setting.
         "GATEWAY_BRIDGE_ORIGINS" = "https://chatgpt.com,https://chat.openai.com" => bridge_origins: Vec<Url> = list(http_url);
-        /// The toolsets that `/mcp` lists. Unset: all but the aliases.
+        /// The toolsets that `/mcp` lists. Unset: all but the aliases and what no worker offers.
         "TOOLYARD_TOOLSETS" = "" => toolsets: Vec<String> = list(name);
         /// No call is held longer: a wait returns as timed out and a command becomes a job. 0 turns this off.
         "TOOLYARD_DETACH_SECONDS" = "45" => detach: Duration = seconds(0..=86400);
@@ -179,6 +182,17 @@ settings! {
         /// A PEM file of authorities to trust for outgoing HTTPS, besides the system's.
         "TOOLYARD_CA_FILE" = "" => ca_file: Option<PathBuf> = optional(file);
     }
+    "Credentials" {
+        /// Encrypts stored credentials, and must be the same for every gateway. To change it, put the new key before
+        /// the old, with a comma. Unset: one is made on first use and kept in the data directory.
+        "TOOLYARD_SECRET_KEY" = "" => secret_keys: Vec<Secret> = list(long_secret);
+        /// GitHub, or your GitHub Enterprise Server.
+        "TOOLYARD_GITHUB_URL" = "https://github.com" => github_url: Url = https_origin;
+        /// The client id of your GitHub App. Unset: people paste a token instead.
+        "TOOLYARD_GITHUB_CLIENT_ID" = "" => github_client_id: Option<String> = optional(text);
+        /// Its secret.
+        "TOOLYARD_GITHUB_CLIENT_SECRET" = "" => github_client_secret: Option<Secret> = optional(secret);
+    }
     "Audit" {
         /// Whether calls, refusals and sign-ins are recorded.
         "TOOLYARD_AUDIT" = "true" => audit: bool = flag;
@@ -190,9 +204,15 @@ settings! {
     "Worker" {
         /// The site's id. Unset: made from the host name at the first start and kept in the data directory.
         "TOOLYARD_SITE" = "" => site: Option<SiteId> = optional(site);
-        /// The back end of the default profile when `toolyard.toml` names none: `auto` or `host`.
-        "DEVBOX_RUNTIME_MODE" = "auto" => runtime_mode: Backend =
-            choice(&[("auto", Backend::Host), ("host", Backend::Host)]);
+        /// The back end of the default profile when `toolyard.toml` names none: `host`, or `docker` (also spelt `podman`
+        /// and `container`). `auto` is `host`.
+        "DEVBOX_RUNTIME_MODE" = "auto" => runtime_mode: Backend = choice(&[
+            ("auto", Backend::Host),
+            ("host", Backend::Host),
+            ("docker", Backend::Container),
+            ("podman", Backend::Container),
+            ("container", Backend::Container),
+        ]);
         /// The folder of the `default` workspace. Unset: `workspace` in the data directory.
         "HOST_WORKSPACE_PATH" = "" => host_workspace_path: Option<PathBuf> = optional(path);
         /// Where `host_*` commands start. Unset: the folder of the `default` workspace.
@@ -221,6 +241,22 @@ settings! {
         "TOOLYARD_LOG_RESERVE" = "32mb" => log_reserve: u64 = size(0..=1 << 40);
         /// How long the tool versions in `devbox_status` are kept.
         "DEVBOX_VERSION_CACHE_MS" = "600000" => version_cache: Duration = millis(1000..=DAY_MS);
+    }
+    "Containers" {
+        /// The engine's socket, as `unix:///path`. Unset: Docker's, or else Podman's, in their usual places.
+        "DOCKER_HOST" = "" => engine: Option<String> = optional(text);
+        /// The image of profiles that name none. Unset: the shipped one, which the worker builds.
+        "DEVBOX_IMAGE_NAME" = "" => image: Option<String> = optional(text);
+        /// The user of the shipped profile `container`: a name in the image, or an id. Unset: 1000.
+        "DEVBOX_DEFAULT_USER" = "" => default_user: Option<String> = optional(text);
+        /// Where a container has the workspace's folder.
+        "DEVBOX_WORKSPACE_PATH" = "/workspace" => container_folder: String = text;
+        /// Hosts that the shipped profile may reach besides GitHub and the package registries, such as `*.example.com`.
+        "TOOLYARD_EGRESS_ALLOW" = "" => egress_allow: Vec<Allowed> = list(str::parse);
+        /// A sandboxed workspace that has been idle this long sleeps. A profile's `sleep_after` overrides it.
+        "TOOLYARD_SLEEP_AFTER" = "30m" => sleep_after: Duration = span(1..=3650 * DAY);
+        /// The static runner that is put into containers. Unset: `toolyard-runner` beside this program.
+        "TOOLYARD_RUNNER_BIN" = "" => runner_bin: Option<PathBuf> = optional(file);
     }
     "Admission (for each executor)" {
         /// Slots for commands and jobs. Unset: four for each core, and at least 8.
@@ -284,6 +320,16 @@ settings! {
 /// Each older name, with the setting that it stands for.
 pub(super) const OLDER_NAMES: &[(&str, &str)] = &[("ENABLE_WINDOWS_HOST_EXEC", "ENABLE_HOST_EXEC")];
 
+/// The secrets. Each can also be given as `NAME_FILE`.
+pub(super) const FROM_FILES: &[&str] = &[
+    "DATABASE_URL",
+    "NATS_URL",
+    "TOOLYARD_GITHUB_CLIENT_SECRET",
+    "TOOLYARD_OIDC_CLIENT_SECRET",
+    "TOOLYARD_SECRET_KEY",
+    "TOOLYARD_TOKEN",
+];
+
 /// Devbox settings that get a warning.
 pub(super) const WITHOUT_EFFECT: &[&str] = &[
     "ALLOW_WINDOWS_HOST_EXEC_UAC",
@@ -291,12 +337,9 @@ pub(super) const WITHOUT_EFFECT: &[&str] = &[
     "DEVBOX_COMPUTER_USE_PIPE",
     "DEVBOX_COMPUTER_USE_X11",
     "DEVBOX_CONTAINER_NAME",
-    "DEVBOX_DEFAULT_USER",
-    "DEVBOX_IMAGE_NAME",
     "DEVBOX_PROJECT_ROOT",
     "DEVBOX_RETIRED_CONTAINER_GRACE_MS",
     "DEVBOX_TMP_VOLUME_NAME",
-    "DEVBOX_WORKSPACE_PATH",
     "DOCKER_COMMAND_TIMEOUT_MS",
     "GUARDIAN_HOST_PRESSURE_SAMPLE_MS",
     "HOST_SEARCH_BACKEND",

@@ -1,10 +1,13 @@
 //! Settings: the environment, then `.env` in the current folder, and `toolyard.toml` for what has structure.
 //! Each is declared once, in [`declared`], and all are checked before a port opens.
 
+mod code;
 mod config_file;
 mod declared;
 mod env_file;
+mod network;
 mod parse;
+mod profile;
 mod reference;
 mod sign_in;
 
@@ -13,11 +16,15 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+pub use url::Host;
 
-pub use self::config_file::{Backend, ConfigFile, Profile, Role};
+pub use self::code::{CodeRuns, Language};
+pub use self::config_file::{ConfigFile, Role};
 pub use self::declared::Settings;
-use self::declared::{DECLARED, OLDER_NAMES, WITHOUT_EFFECT};
+use self::declared::{DECLARED, FROM_FILES, OLDER_NAMES, WITHOUT_EFFECT};
+pub use self::network::{Allowed, Network, host_and_port};
 pub use self::parse::span;
+pub use self::profile::{Backend, Profile};
 pub use self::reference::reference_page;
 pub use self::sign_in::AuthMode;
 
@@ -63,6 +70,7 @@ impl Settings {
                 sources.add(name, value, "the environment".to_owned());
             }
         }
+        sources.read_files();
         let mut settings = Self::read(&mut sources);
         if !sources.errors.is_empty() {
             bail!("{}", sources.errors.join("\n"));
@@ -76,6 +84,10 @@ impl Settings {
             ensure!(
                 heartbeat * 3 <= lease,
                 "TOOLYARD_LEASE_SECONDS ({lease:?}) must be at least three times MCP_JOB_HEARTBEAT_MS ({heartbeat:?})"
+            );
+            ensure!(
+                settings.github_client_id.is_some() == settings.github_client_secret.is_some(),
+                "TOOLYARD_GITHUB_CLIENT_ID and TOOLYARD_GITHUB_CLIENT_SECRET go together"
             );
             settings.warnings = sources.warnings;
             settings.file = ConfigFile::load(settings.config_path.as_deref(), folder)?;
@@ -95,6 +107,11 @@ impl Settings {
     /// The folder of the operator's default workspace.
     pub fn main_folder(&self) -> PathBuf {
         self.host_workspace_path.clone().unwrap_or_else(|| self.data_dir.join("workspace"))
+    }
+
+    /// With its port, unless that is 443.
+    pub fn github_host(&self) -> &str {
+        self.github_url.authority()
     }
 
     pub fn token_file(&self) -> PathBuf {
@@ -125,6 +142,21 @@ impl Sources {
         }
     }
 
+    /// `NAME_FILE` gives `NAME`, unless that is set itself.
+    fn read_files(&mut self) {
+        for name in FROM_FILES {
+            let Some((path, origin)) = self.values.remove(&format!("{name}_FILE")) else { continue };
+            match std::fs::read_to_string(&path) {
+                _ if self.values.contains_key(*name) => {}
+                Ok(value) if !value.trim().is_empty() => self.add(name, &value, path),
+                Ok(_) => self.errors.push(format!("{origin}: {name}_FILE names {path}, which is empty")),
+                Err(error) => {
+                    self.errors.push(format!("{origin}: {name}_FILE names {path}, which cannot be read: {error}"))
+                }
+            }
+        }
+    }
+
     fn parse<T>(&mut self, name: &str, default: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
         let older = OLDER_NAMES.iter().find(|(_, current)| *current == name).map(|(older, _)| *older);
         let given = self.values.get_key_value(name).or_else(|| self.values.get_key_value(older?));
@@ -133,7 +165,7 @@ impl Sources {
         });
         let problem = match parse(value) {
             Ok(parsed) => return Some(parsed),
-            Err(expected) if name.ends_with("TOKEN") || name.ends_with("SECRET") || name.contains("_URL") => {
+            Err(expected) if FROM_FILES.contains(&name) || name.contains("_URL") => {
                 format!("{name} must be {expected}")
             }
             Err(expected) => format!("{name} must be {expected}, not {value:?}"),
@@ -144,7 +176,10 @@ impl Sources {
 }
 
 fn is_declared(name: &str) -> bool {
-    DECLARED.iter().any(|setting| setting.name == name) || OLDER_NAMES.iter().any(|(older, _)| *older == name)
+    let is_a_file = name.strip_suffix("_FILE").is_some_and(|name| FROM_FILES.contains(&name));
+    is_a_file
+        || DECLARED.iter().any(|setting| setting.name == name)
+        || OLDER_NAMES.iter().any(|(older, _)| *older == name)
 }
 
 /// The setting that `name` is a slip of the finger away from.
@@ -163,7 +198,7 @@ fn unknown(name: &str) -> String {
 
 /// A text file as editors save it: with a byte-order mark, as UTF-16, or with any line ending.
 /// `None` if there is no such file.
-fn read_text(path: &Path) -> Result<Option<String>> {
+pub fn read_text(path: &Path) -> Result<Option<String>> {
     let bytes = match std::fs::read(path) {
         Ok(bytes) => bytes,
         // A Python virtual environment is often a folder called `.env`.

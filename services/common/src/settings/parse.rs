@@ -225,3 +225,13 @@ pub fn members(text: &str) -> Parsed<Vec<String>> {
 pub fn secret(text: &str) -> Parsed<Secret> {
     Ok(Secret::new(text))
 }
+
+pub fn long_secret(text: &str) -> Parsed<Secret> {
+    let expected = || "at least 32 random characters, as from `openssl rand -hex 32`".to_owned();
+    (text.len() >= 32).then(|| Secret::new(text)).ok_or_else(expected)
+}
+
+pub fn https_origin(text: &str) -> Parsed<Url> {
+    let url = http_url(text).ok().filter(|url| url.scheme() == "https");
+    url.and_then(|url| url.origin().ascii_serialization().parse().ok()).ok_or_else(|| "an https URL".to_owned())
+}

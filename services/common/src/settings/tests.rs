@@ -54,7 +54,9 @@ fn a_mistake_names_its_file_line_and_cause() {
         ("TOOLYARD_TOKEN=\"open\nPORT=1", "line 1: cannot read TOOLYARD_TOKEN"),
         ("TOOLYARD_TOKEN=pa$sword9", "line 1: TOOLYARD_TOKEN refers to a variable that is not set"),
         ("TOOLYARD_TOKEN=\u{201C}abc\u{201D}", "typographic quotes"),
-        ("DEVBOX_RUNTIME_MODE=docker", "DEVBOX_RUNTIME_MODE must be one of auto, host"),
+        ("DEVBOX_RUNTIME_MODE=lxc", "DEVBOX_RUNTIME_MODE must be one of auto, host, docker"),
+        ("TOOLYARD_EGRESS_ALLOW=https://example.com", "a host such as example.com"),
+        ("TOOLYARD_TOKEN_FILE=/nonexistent", "TOOLYARD_TOKEN_FILE names /nonexistent, which cannot be read"),
     ] {
         let error = error(".env", content);
         assert!(error.contains(expected), "{error}");
@@ -122,7 +124,16 @@ fn the_config_file_reads_the_same_however_it_was_saved() {
 fn a_mistake_in_the_config_file_names_its_line() {
     for (content, expected) in [
         ("[profiles.a]\r\nbackend = \"host\"\r\nshel = \"sh\"", "toolyard.toml, line 3: unknown field `shel`"),
-        ("[profiles.a]\nbackend = \"docker\"", "line 2: unknown variant `docker`, expected `host`"),
+        ("[profiles.a]\nbackend = \"lxc\"", "line 2: unknown variant `lxc`, expected"),
+        ("[profiles.a]\nbackend = 'host'\nnetwork = 'none'", "profiles.a: the host back end cannot enforce `network`"),
+        ("[profiles.host]\nbackend = 'container'", "profiles.host is for the host back end"),
+        ("[profiles.a]\nbackend = 'container'\nmemory = 512", "profiles.a: memory must be at least"),
+        ("[profiles.a]\nbackend = 'container'\nallow = ['*']", "line 3: expected a host such as"),
+        ("[profiles.a]\nbackend = 'container'\nallow_private = ['wiki']", "line 3: expected an address"),
+        ("[code]\ntimeout = 10", "line 2: expected a time with its unit"),
+        ("[code.sandbox]\nbackend = 'host'\nnetwork = 'allowlist'", "cannot enforce `allow`"),
+        ("[languages.ruby]\nimage = 'ruby'", "languages.ruby: give `file`"),
+        ("[languages.python]\nfile = '../main.py'", "languages.python: `file` must be"),
         ("[profiles.a]\nbackend =\n", "line 2"),
         ("export default_profile = \"a\"", "line 1"),
         ("default_profile = \"a\"", "there is no [profiles.a]"),

@@ -13,11 +13,11 @@ use tokio::process::Command;
 use tokio::task::JoinHandle;
 use toolyard_common::data_dir;
 use toolyard_common::lifecycle::Backoff;
-use toolyard_common::settings::{Profile, Settings};
-use toolyard_proto::runner_dir;
+use toolyard_common::settings::{Network, Profile, Settings};
 use toolyard_proto::v1::{RunnerConfig, Workspace};
+use toolyard_proto::{ExecutorId, runner_dir};
 
-use super::{Backend, ByteStream};
+use super::{Backend, Berth, ByteStream, Isolation, Vacant, common_config, id_of};
 use crate::{disk, sys};
 
 const RUNNER_LOG: &str = "runner.log";
@@ -40,7 +40,11 @@ impl Host {
         let inherited = sys::INHERITED_VARIABLES.iter().copied().chain(settings.pass_env.iter().map(String::as_str));
         base_env.extend(inherited.filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?))));
         base_env.extend(["USER", "LOGNAME"].map(|name| (name.to_owned(), user.clone())));
-        for (name, profile) in settings.profiles() {
+        for (name, profile) in settings
+            .profiles()
+            .iter()
+            .filter(|(_, profile)| profile.backend == toolyard_common::settings::Backend::Host)
+        {
             profile.shell.as_deref().map(find_shell).transpose().with_context(|| format!("profiles.{name}.shell"))?;
         }
         for (name, folder) in [
@@ -80,8 +84,7 @@ impl Host {
     }
 
     fn state_dir(&self, workspace: &Workspace) -> PathBuf {
-        let id = workspace.hold.as_ref().map_or("", |hold| &hold.workspace_id);
-        self.settings.data_dir.join("runners").join(id)
+        self.settings.data_dir.join("runners").join(id_of(workspace))
     }
 
     /// Makes the folder once. If it goes missing later, as on a disk that is not mounted, calls fail by its
@@ -95,8 +98,40 @@ impl Host {
         data_dir::write(&note, &folder.to_string_lossy())
     }
 
-    fn launch(&self, state: &Path, mut command: Command) -> Result<JoinHandle<std::io::Result<ExitStatus>>> {
-        command.arg("runner").arg("--state-dir").arg(state).arg("--build").arg(&self.build);
+    /// Starts one if there is none.
+    async fn reach_runner(&self, state: &Path, flags: &[&str]) -> Result<Box<dyn ByteStream>> {
+        let (program, _) = sys::this_program()?;
+        let mut directly = Command::new(&program);
+        directly.env_clear();
+        let mut ways = sys::outside_this_unit(&program).into_iter().chain([directly]);
+        let mut launched: Option<JoinHandle<_>> = None;
+        let mut backoff = Backoff::up_to(Duration::from_millis(5));
+        loop {
+            if let Ok(stream) = sys::connect(state, runner_dir::SOCKET).await {
+                return Ok(Box::new(stream));
+            }
+            if launched.as_ref().is_none_or(JoinHandle::is_finished) && !runner_is_alive(state) {
+                let complaint = || fs::read_to_string(state.join(RUNNER_LOG)).unwrap_or_default().trim().to_owned();
+                let Some(way) = ways.next() else { bail!("its runner exited at once: {}", complaint()) };
+                if launched.is_some() {
+                    tracing::warn!(
+                        "runners will end with this systemd unit, unless it has KillMode=process: {}",
+                        complaint()
+                    );
+                }
+                launched = Some(self.launch(state, way, flags)?);
+            }
+            backoff.pause().await;
+        }
+    }
+
+    fn launch(
+        &self,
+        state: &Path,
+        mut command: Command,
+        flags: &[&str],
+    ) -> Result<JoinHandle<std::io::Result<ExitStatus>>> {
+        command.arg("runner").arg("--state-dir").arg(state).arg("--build").arg(&self.build).args(flags);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(state.join(RUNNER_LOG))?);
         let mut runner = command.spawn().context("cannot start the runner")?;
         Ok(tokio::spawn(async move { runner.wait().await }))
@@ -109,12 +144,12 @@ impl Backend for Host {
         "host"
     }
 
-    fn isolates(&self) -> bool {
-        false
+    fn isolation(&self) -> Option<&dyn Isolation> {
+        None
     }
 
-    fn build(&self) -> &str {
-        &self.build
+    fn build(&self) -> String {
+        self.build.clone()
     }
 
     fn runner_config(&self, workspace: &Workspace, profile: &Profile) -> RunnerConfig {
@@ -126,11 +161,8 @@ impl Backend for Host {
             root: self.folder(workspace).to_string_lossy().into_owned(),
             shell,
             base_env,
-            extra_env: profile.env.clone().into_iter().collect(),
-            max_output_chars: self.settings.output_ceiling(),
-            max_text_chars: self.settings.max_text_output_chars,
-            log_cap_bytes: self.settings.log_cap_bytes(),
             log_reserve: disk::log_reserve(&self.settings).to_string_lossy().into_owned(),
+            ..common_config(&self.settings, profile)
         }
     }
 
@@ -140,47 +172,16 @@ impl Backend for Host {
             || fs::read_dir(state.join(runner_dir::JOBS)).is_ok_and(|mut jobs| jobs.next().is_some())
     }
 
-    async fn connect(&self, workspace: &Workspace) -> Result<Box<dyn ByteStream>> {
-        let state = self.state_dir(workspace);
-        self.provision(workspace, &state)?;
-        let (program, _) = sys::this_program()?;
-        let mut directly = Command::new(&program);
-        directly.env_clear();
-        let mut ways = sys::outside_this_unit(&program).into_iter().chain([directly]);
-        let mut launched: Option<JoinHandle<_>> = None;
-        let mut backoff = Backoff::up_to(Duration::from_millis(5));
-        loop {
-            if let Ok(stream) = sys::connect(&state, runner_dir::SOCKET).await {
-                return Ok(Box::new(stream));
-            }
-            if launched.as_ref().is_none_or(JoinHandle::is_finished) && !runner_is_alive(&state) {
-                let complaint = || fs::read_to_string(state.join(RUNNER_LOG)).unwrap_or_default().trim().to_owned();
-                let Some(way) = ways.next() else { bail!("its runner exited at once: {}", complaint()) };
-                if launched.is_some() {
-                    tracing::warn!(
-                        "runners will end with this systemd unit, unless it has KillMode=process: {}",
-                        complaint()
-                    );
-                }
-                launched = Some(self.launch(&state, way)?);
-            }
-            backoff.pause().await;
-        }
+    async fn prepare(&self, Berth { workspace, .. }: Berth<'_>) -> Result<()> {
+        self.provision(workspace, &self.state_dir(workspace))
     }
 
-    async fn stop(&self, workspace: &Workspace) {
-        let state = self.state_dir(workspace);
-        let pid = fs::read_link(state.join(runner_dir::PID)).ok().and_then(|pid| pid.to_str()?.parse().ok());
-        // While the lock is held, the id is still the runner's.
-        if let Some(pid) = pid.filter(|pid| *pid > 1 && runner_is_alive(&state)) {
-            sys::kill_process(pid);
-            let gone = async {
-                while runner_is_alive(&state) {
-                    tokio::time::sleep(Duration::from_millis(2)).await;
-                }
-            };
-            let _ = tokio::time::timeout(Duration::from_secs(1), gone).await;
-        }
+    async fn connect(&self, berth: Berth<'_>) -> Result<Box<dyn ByteStream>> {
+        self.reach_runner(&self.state_dir(berth.workspace), &[]).await
+    }
+
+    async fn stop(&self, berth: Berth<'_>) {
+        kill_runner(&self.state_dir(berth.workspace)).await;
     }
 
     async fn destroy(&self, workspace: &Workspace) -> Result<()> {
@@ -190,7 +191,7 @@ impl Backend for Host {
             "{} is not Toolyard's own",
             folder.display()
         );
-        self.stop(workspace).await;
+        kill_runner(&state).await;
         let remove = move || {
             [folder, state]
                 .iter()
@@ -198,6 +199,58 @@ impl Backend for Host {
         };
         tokio::task::spawn_blocking(remove).await?
     }
+
+    /// The code gets none of the worker's variables but `PATH`.
+    async fn throwaway(&self, profile: &Profile, _: ExecutorId) -> Result<Vacant> {
+        let guard = Scratch(tempfile::Builder::new().prefix("toolyard-code-").tempdir()?.keep());
+        let [state, root, home] = ["state", "workdir", "home"].map(|name| guard.0.join(name));
+        [&state, &root, &home].into_iter().try_for_each(fs::create_dir)?;
+        let flags: &[&str] =
+            if profile.network() == Network::Open { &["--disposable"] } else { &["--disposable", "--no-network"] };
+        let stream = self.reach_runner(&state, flags).await?;
+        let mut base_env = self.base_env.clone();
+        base_env.retain(|name, _| ["PATH", "USER"].contains(&name.as_str()));
+        base_env.extend(["HOME", "TMPDIR"].map(|name| (name.to_owned(), home.display().to_string())));
+        let (root, shell) = (root.display().to_string(), self.shell.clone());
+        let config = RunnerConfig { root, shell, base_env, ..common_config(&self.settings, profile) };
+        Ok(Vacant { stream, config, guard: Box::new(guard) })
+    }
+}
+
+/// A throwaway's folder, with its runner's state.
+struct Scratch(PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let folder = std::mem::take(&mut self.0);
+        runner_pid(&folder.join("state")).into_iter().for_each(sys::ask_to_stop);
+        tokio::spawn(async move {
+            until_runner_is_gone(&folder.join("state"), Duration::from_secs(15)).await;
+            tokio::task::spawn_blocking(move || sys::remove_tree(&folder));
+        });
+    }
+}
+
+/// While the lock is held, the id is still the runner's.
+fn runner_pid(state: &Path) -> Option<u32> {
+    let pid = fs::read_link(state.join(runner_dir::PID)).ok()?.to_str()?.parse().ok()?;
+    (pid > 1 && runner_is_alive(state)).then_some(pid)
+}
+
+async fn kill_runner(state: &Path) {
+    if let Some(pid) = runner_pid(state) {
+        sys::kill_process(pid);
+        until_runner_is_gone(state, Duration::from_secs(1)).await;
+    }
+}
+
+async fn until_runner_is_gone(state: &Path, limit: Duration) {
+    let gone = async {
+        while runner_is_alive(state) {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    let _ = tokio::time::timeout(limit, gone).await;
 }
 
 fn runner_is_alive(state: &Path) -> bool {

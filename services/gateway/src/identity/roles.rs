@@ -72,6 +72,10 @@ impl Roles {
             .or_else(|| Some(self.roles.get(self.default.as_ref()?)?.grants.clone()))
     }
 
+    pub fn names(&self) -> Vec<&str> {
+        self.roles.keys().map(String::as_str).collect()
+    }
+
     pub fn give_anyone(&self, scope: Scope) -> bool {
         let is_held = |(name, role): &(&String, &Role)| !role.members.is_empty() || self.default.as_ref() == Some(name);
         self.roles.iter().filter(is_held).any(|(_, role)| role.grants.scopes.covers(scope))

@@ -8,7 +8,7 @@ use rmcp::model::*;
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use tokio::time::{Instant, sleep};
-use toolyard_catalog::{Envelope, Reply, command};
+use toolyard_catalog::{Envelope, Route, code_result, command};
 use toolyard_common::VERSION;
 
 use super::cancels::Cancels;
@@ -68,8 +68,11 @@ impl ServerHandler for Handler {
     ) -> Result<ListToolsResult, ErrorData> {
         let visit = visit(&context)?;
         let toolsets = visit.toolset.as_ref().map_or(self.service.toolsets.as_slice(), std::slice::from_ref);
+        let is_default_list = visit.toolset.is_none() && self.service.settings.toolsets.is_empty();
+        let lists_code = !is_default_list || self.service.may_run_code().await;
         let listed = self.service.catalog.definitions().iter().filter(|definition| {
-            visit.caller.scopes.covers(definition.tool.scope)
+            (lists_code || definition.tool.route != Route::Sandbox)
+                && visit.caller.scopes.covers(definition.tool.scope)
                 && toolsets.iter().any(|toolset| definition.is_in(*toolset))
         });
         let tools = listed.filter_map(|definition| self.get_tool(definition.name)).collect();
@@ -115,7 +118,11 @@ impl ServerHandler for Handler {
         {
             return Ok(CallToolResponse::Task(CreateTaskResult::new(task)));
         }
-        Ok(tool_result(reply, definition.tool.is_compact()).into())
+        let envelope = match definition.tool.route {
+            Route::Sandbox => code_result::envelope(reply),
+            _ => reply.into_envelope(definition.tool.is_compact()),
+        };
+        Ok(tool_result(envelope).into())
     }
 
     async fn get_task(
@@ -182,11 +189,9 @@ impl ServerHandler for Handler {
     }
 }
 
-pub(super) fn tool_result(reply: Reply, compact: bool) -> CallToolResult {
-    let ok = reply.ok;
-    let Envelope { text, structured } = reply.into_envelope(compact);
+pub(super) fn tool_result(Envelope { text, structured, is_error }: Envelope) -> CallToolResult {
     let content = vec![ContentBlock::text(text)];
-    let mut result = if ok { CallToolResult::success(content) } else { CallToolResult::error(content) };
+    let mut result = if is_error { CallToolResult::error(content) } else { CallToolResult::success(content) };
     result.structured_content = Some(structured);
     result
 }

@@ -44,7 +44,7 @@ pub(super) async fn get(service: &Service, visit: &Visit, id: String) -> Result<
     let payload = match view.result {
         None => TaskPayload::Working,
         Some(_) if view.status == "cancelled" => TaskPayload::Cancelled,
-        Some(result) => match serde_json::to_value(tool_result(result.into(), false)) {
+        Some(result) => match serde_json::to_value(tool_result(Reply::from(result).into_envelope(false))) {
             Ok(Value::Object(result)) => TaskPayload::Completed { result },
             _ => return Err(ErrorData::internal_error("The result cannot be encoded.", None)),
         },

@@ -85,7 +85,7 @@ impl Server {
         let begin = async {
             check(&params, &self.service.base)?;
             self.service.store.touch_client(&client.id).await?;
-            self.begin_login(address, &headers, Some((client, &authorization))).await
+            self.begin_login(address, &headers, super::login::Purpose::Consent(Box::new(client), &authorization)).await
         };
         Ok(begin.await.unwrap_or_else(|problem| authorization.refuse(&self.service.base, problem)))
     }

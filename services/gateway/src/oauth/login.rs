@@ -27,15 +27,30 @@ struct Pending {
     challenge: Challenge,
     /// `None` for a sign-in at `/login`.
     authorization: Option<Authorization>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    then_github: bool,
 }
 
-type Purpose<'a> = Option<(Client, &'a Authorization)>;
+/// Where a sign-in leads.
+pub enum Purpose<'a> {
+    Consent(Box<Client>, &'a Authorization),
+    GithubPage,
+    OwnSake,
+}
+
+impl<'a> Purpose<'a> {
+    fn asked(&self) -> Option<&'a Authorization> {
+        if let Self::Consent(_, asked) = self { Some(asked) } else { None }
+    }
+}
 
 /// Signs a person in with no client, which makes them known here and renews their API tokens' login.
-pub async fn login(State(server): State<Server>, Address(address): Address, headers: HeaderMap) -> Response {
+pub async fn login(State(server): State<Server>, Address(address): Address, request: Request) -> Response {
     let begin = async {
         within_rate(&server.oauth.sign_ins, address, "sign-in requests")?;
-        server.begin_login(address, &headers, None).await
+        let (headers, params) = Params::read(request).await?;
+        let purpose = if params.get("then") == Some("github") { Purpose::GithubPage } else { Purpose::OwnSake };
+        server.begin_login(address, &headers, purpose).await
     };
     begin.await.unwrap_or_else(|problem| pages::problem(problem, None))
 }
@@ -52,9 +67,10 @@ impl Server {
                 .await
                 .map_err(|error| Problem::unavailable(format!("Signing in is not possible: {error:#}.")))?;
             let cookie = Cookie::of(&self.service.base, &challenge.state);
-            let (exp, authorization) =
-                ((chrono::Utc::now() + STEP_LIMIT).timestamp(), purpose.map(|(_, asked)| asked.clone()));
-            let sealed = self.seal(&Pending { exp, challenge, authorization }).await?;
+            let (exp, authorization) = ((chrono::Utc::now() + STEP_LIMIT).timestamp(), purpose.asked().cloned());
+            let sealed = self
+                .seal(&Pending { exp, challenge, authorization, then_github: matches!(purpose, Purpose::GithubPage) })
+                .await?;
             return Ok(([cookie.set(&sealed)], redirect(&url)).into_response());
         }
         let claims = match &self.service.identity.cloudflare {
@@ -84,7 +100,7 @@ impl Server {
         let cookie = Cookie::of(base, state);
         within_rate(&self.oauth.callbacks, address, "sign-in requests")?;
         let pending = self.unseal(cookie.get(&headers).ok_or_else(lost)?).await?;
-        let Pending { challenge, authorization, .. } =
+        let Pending { challenge, authorization, then_github, .. } =
             pending.filter(|pending| pending.challenge.state == state).ok_or_else(lost)?;
         let finish = async {
             let failed =
@@ -102,9 +118,10 @@ impl Server {
                 Some(asked) => {
                     let client = self.client(&asked.client_id, true).await?;
                     client.metadata.redirect(Some(asked.redirect_uri.as_str()))?;
-                    Some((client, asked))
+                    Purpose::Consent(Box::new(client), asked)
                 }
-                None => None,
+                None if then_github => Purpose::GithubPage,
+                None => Purpose::OwnSake,
             };
             self.finish_login(address, &claims, purpose).await
         };
@@ -118,18 +135,20 @@ impl Server {
             Ok(found) => found,
             Err(Unauthenticated::Invalid(why, who)) => {
                 let problem = Problem::new("access_denied", format!("You cannot use this server: {why}.")).about(who);
-                return Ok(self.turn_away(problem, purpose.map(|(_, asked)| asked)));
+                return Ok(self.turn_away(problem, purpose.asked()));
             }
             Err(_) => return Err(Problem::no_database()),
         };
         let mut entry =
             Entry::new(Kind::Login, service.settings.auth_mode.name(), audit::OK).of(person.who()).at_address(address);
-        (entry.client, entry.client_name) =
-            purpose.as_ref().map(|(client, _)| (client.id.clone(), client.metadata.name.clone())).unzip();
+        if let Purpose::Consent(client, _) = &purpose {
+            (entry.client, entry.client_name) = (Some(client.id.clone()), Some(client.metadata.name.clone()));
+        }
         service.audit.record(entry.because(&format!("Roles: {}.", role.roles.join(", "))));
         match purpose {
-            Some((client, asked)) => self.ask_consent(address, &person, &role, &client, asked).await,
-            None => Ok(pages::signed_in(&person, &role, &service.base)),
+            Purpose::Consent(client, asked) => self.ask_consent(address, &person, &role, &client, asked).await,
+            Purpose::GithubPage => service.enter_github_page(person.id),
+            Purpose::OwnSake => Ok(pages::signed_in(&person, &role, &service.base)),
         }
     }
 

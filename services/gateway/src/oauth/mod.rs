@@ -5,12 +5,12 @@ pub mod authorize;
 mod client_auth;
 mod clients;
 pub mod consent;
-mod cookies;
+pub mod cookies;
 pub mod login;
 pub mod metadata;
-mod pages;
-mod params;
-mod problem;
+pub mod pages;
+pub mod params;
+pub mod problem;
 pub mod registration;
 pub mod token;
 
@@ -29,7 +29,7 @@ use crate::identity::{KeySet, Oidc};
 use crate::limits::PerAddress;
 
 /// How long each step of a sign-in may take: at the provider, on the consent page, and until the code is exchanged.
-const STEP_LIMIT: Duration = Duration::from_mins(10);
+pub const STEP_LIMIT: Duration = Duration::from_mins(10);
 
 pub const CALLBACK_PATH: &str = "/oauth/callback";
 pub const CONSENT_PATH: &str = "/authorize/consent";

@@ -25,7 +25,7 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
     format!("default-src 'none'; style-src 'sha256-{style}'; img-src data:; base-uri 'none'; frame-ancestors 'none'")
 });
 
-fn page(status: StatusCode, title: &str, content: &Markup) -> Response {
+pub fn page(status: StatusCode, title: &str, content: &Markup) -> Response {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -112,6 +112,7 @@ pub fn signed_in(person: &PrincipalRow, role: &Grants, base: &Base) -> Response 
         }
         h2 { "Your clients can" }
         (abilities(role.scopes))
+        p { a href={ (base.path()) (crate::credentials::page::PATH) } { "Link your GitHub account" } }
     };
     page(StatusCode::OK, "Signed in", &content)
 }

@@ -1,7 +1,8 @@
-//! All of the gateway's SQL. Secrets arrive here as hashes, and races between replicas are settled in `WHERE` clauses.
+//! All of the gateway's SQL. Secrets arrive here hashed or sealed, and races between replicas are settled in `WHERE` clauses.
 
 mod audit;
 mod clients;
+mod credentials;
 mod grants;
 mod principals;
 
@@ -12,6 +13,7 @@ use sqlx::PgPool;
 use tokio::sync::Semaphore;
 
 pub use self::audit::AuditCursor;
+pub use self::credentials::CredentialRow;
 pub use self::grants::{Credential, NewGrant, NewTokens, SecretKind};
 pub use self::principals::{PrincipalKind, PrincipalRow};
 

@@ -1,5 +1,6 @@
-//! The operator's commands for tokens, people and the audit trail. Only the operator's NATS user may send them.
+//! The operator's commands for tokens, people, credentials and the audit trail. Only the operator's NATS user may send them.
 
+mod credentials;
 mod tokens;
 mod trail;
 mod users;
@@ -46,6 +47,9 @@ async fn run(service: &Service, command: &Command) -> Done {
         Command::Transfer(request) => users::transfer(service, request).await,
         Command::Audit(query) => trail::entries(service, query).await,
         Command::Usage(query) => trail::usage(service, query).await,
+        Command::SetCredential(request) => credentials::set(service, request).await,
+        Command::ListCredentials(_) => credentials::list(service).await,
+        Command::RemoveCredential(request) => credentials::remove(service, request).await,
         Command::RotateKey(request) => {
             let id = service.store.rotate_signing_key(&random_secret(), request.discard_old).await?;
             let old = if request.discard_old {
@@ -73,7 +77,13 @@ fn change(command: &Command) -> Option<(&'static str, JsonObject)> {
             ("workspace transfer", object! { "from": it.from, "to": it.to, "workspace": it.workspace })
         }
         Command::RotateKey(it) => ("key rotate", object! { "discard_old": it.discard_old }),
-        Command::ListTokens(_) | Command::ListUsers(_) | Command::Audit(_) | Command::Usage(_) => return None,
+        Command::SetCredential(it) => ("credential set", object! { "name": it.name.as_ref().map(|it| &it.name) }),
+        Command::RemoveCredential(it) => ("credential remove", object! { "name": it.name }),
+        Command::ListTokens(_)
+        | Command::ListUsers(_)
+        | Command::ListCredentials(_)
+        | Command::Audit(_)
+        | Command::Usage(_) => return None,
     })
 }
 

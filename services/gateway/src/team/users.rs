@@ -76,6 +76,7 @@ async fn lock_out(service: &Service, user: &PrincipalRow) -> Result<Vec<String>,
     }
     let revoked = service.store.set_disabled(user.id, true).await?;
     service.spread_revocations(Some(user.id)).await;
+    service.keyring_changed(Some(user.id)).await;
     let done = format!("{} is disabled. Tokens and connections revoked: {revoked}.", user.name);
     let notes = tell_jobs(service, user, Command::Barred(true)).await.map_err(|mut failure| {
         failure.message = format!("{done} Their jobs have not been ended, so repeat this. {}", failure.message);

@@ -36,6 +36,8 @@ pub async fn check(settings: &Settings, peer: SocketAddr, request: Request, next
     };
     // Any client's page may send a browser to sign in. No page may read what it then sees.
     let is_navigation = ["/authorize", "/login", CALLBACK_PATH, CONSENT_PATH].contains(&request.uri().path());
+    let is_navigation = is_navigation
+        || request.uri().path().starts_with(crate::credentials::page::PATH) && request.method() == Method::GET;
     let Some(origin) = headers.get(header::ORIGIN).filter(|_| !is_navigation).cloned() else {
         return next.run(request).await;
     };

@@ -9,11 +9,14 @@ use axum::routing::{MethodRouter, get, post};
 use http::{HeaderValue, header};
 
 use super::{App, default_toolsets, health, one_toolset, only_post, root};
+use crate::credentials::page;
 use crate::oauth::metadata::{self, RESOURCE_PATH, SERVER_PATH};
 use crate::oauth::{self, CALLBACK_PATH, CONSENT_PATH, authorize, consent, login, registration, token};
 
 enum Handler {
     Always(MethodRouter<Arc<App>>),
+    /// For a person, and never cached.
+    Page(MethodRouter<Arc<crate::Service>>),
     /// Only where the gateway is an authorisation server.
     OAuth(MethodRouter<oauth::Server>),
 }
@@ -26,7 +29,7 @@ struct Route {
 }
 
 fn table() -> Vec<Route> {
-    use Handler::{Always, OAuth};
+    use Handler::{Always, OAuth, Page};
     let route = |methods, paths: &[&str], handler, about| Route {
         methods,
         paths: paths.iter().map(|path| path.to_string()).collect(),
@@ -58,6 +61,13 @@ fn table() -> Vec<Route> {
             Always(get(health::ready)),
             "200 if NATS, the job service and Postgres answer, else 503. `workers` counts the executors online",
         ),
+        route(
+            "GET, POST",
+            &[page::PATH],
+            Page(get(page::show).post(page::submit)),
+            "Where a person [links their GitHub account](credentials.md#github)",
+        ),
+        route("GET", &[page::CALLBACK_PATH], Page(get(page::callback)), "Where GitHub sends the browser back"),
         Route {
             paths: resource.into(),
             ..route("GET", &[], OAuth(get(metadata::resource)), "An MCP endpoint's metadata (RFC 9728)")
@@ -95,6 +105,7 @@ pub fn router(app: Arc<App>, oauth: Option<&oauth::Server>) -> Router {
     for Route { paths, handler, .. } in table() {
         let handler = match (handler, oauth) {
             (Handler::Always(handler), _) => handler,
+            (Handler::Page(handler), _) => handler.layer(map_response(never_stored)).with_state(app.service.clone()),
             (Handler::OAuth(handler), Some(server)) => {
                 handler.layer(map_response(never_stored)).with_state(server.clone())
             }

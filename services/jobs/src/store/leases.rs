@@ -41,13 +41,16 @@ fn progress(status: Status, log: &LogExtent) -> JobProgress {
     JobProgress { phase: status.phase().into(), stdout_offset: log.stream(0).total, stderr_offset: log.stream(1).total }
 }
 
-fn notice((workspace, id, status, class, interactive): (WorkspaceId, JobId, Status, String, bool)) -> JobNotice {
+fn notice(
+    (workspace, id, status, class, interactive, read_only): (WorkspaceId, JobId, Status, String, bool, bool),
+) -> JobNotice {
     JobNotice {
         key: Some(JobKey { workspace_id: workspace.to_string(), job_id: id.to_string() }),
         phase: status.phase().into(),
         resource_class: ResourceClass::named(&class).unwrap_or_default().into(),
         sort: JobSort::Command.into(),
         interactive,
+        read_only,
     }
 }
 
@@ -192,7 +195,7 @@ impl Store {
     }
 
     pub async fn unfinished_jobs(&self, site: &SiteId, executor: ExecutorId) -> sqlx::Result<Vec<JobNotice>> {
-        let sql = "SELECT j.workspace, j.id, j.status, j.resource_class, j.interactive
+        let sql = "SELECT j.workspace, j.id, j.status, j.resource_class, j.interactive, j.read_only
                    FROM (SELECT * FROM jobs WHERE completed_at IS NULL AND sort = 'command' OFFSET 0) j
                    JOIN workspaces w ON w.id = j.workspace AND w.site = $1 AND w.executor = $2 AND w.deleted_at IS NULL
                    ORDER BY j.status = 'queued', row_number() OVER (PARTITION BY j.owner ORDER BY j.seq) LIMIT $3";

@@ -15,7 +15,7 @@ pub struct ExecutorRow {
     pub facts: SiteFacts,
     pub heartbeat_age_ms: u64,
     pub draining: bool,
-    workspaces: u32,
+    pub workspaces: u32,
 }
 
 impl ExecutorRow {

@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use prost::Message;
-use toolyard_proto::v1::{Hold, Outcome, Workspace, WorkspaceReport};
+use toolyard_proto::v1::{Census, Hold, Outcome, Workspace, WorkspaceReport};
 use toolyard_proto::{ExecutorId, OwnerId, SiteId, WorkspaceId};
 
 use super::{ExecutorRow, Store, comparable, decode};
@@ -155,6 +155,28 @@ impl Store {
         let insert = sqlx::query(sql).bind(WorkspaceId::random()).bind(new.owner).bind(new.host_seat).bind(new.name);
         insert.bind(new.profile).bind(&new.executor.site).bind(new.executor.id).execute(&self.pool).await?;
         self.workspace(new.owner, new.host_seat, new.name).await?.ok_or(sqlx::Error::RowNotFound)
+    }
+
+    pub async fn census(&self, site: &SiteId, ids: &[WorkspaceId]) -> sqlx::Result<Census> {
+        let sql = "SELECT coalesce(array_agg(id::text) FILTER (WHERE deleted_at IS NULL), '{}'),
+                          coalesce(array_agg(id::text) FILTER (WHERE deleted_at IS NOT NULL AND site = $1), '{}')
+                   FROM workspaces WHERE id = ANY($2)";
+        let (living, deleted) = sqlx::query_as(sql).bind(site).bind(ids).fetch_one(&self.pool).await?;
+        Ok(Census { living, deleted })
+    }
+
+    /// Gives the sibling that holds the fewest workspaces as many of `movable` as evens the two out.
+    pub async fn share_out(&self, site: &SiteId, from: ExecutorId, movable: &[WorkspaceId]) -> sqlx::Result<()> {
+        let sql = "WITH held AS (
+                       SELECT e.id, (SELECT count(*) FROM workspaces w
+                                     WHERE w.site = $1 AND w.executor = e.id AND w.deleted_at IS NULL) AS count
+                       FROM executors e WHERE e.site = $1),
+                   heir AS (SELECT id, count FROM held WHERE id <> $2 ORDER BY count LIMIT 1)
+                   UPDATE workspaces SET executor = (SELECT id FROM heir), epoch = next_epoch(epoch) WHERE id = ANY(ARRAY(
+                       SELECT id FROM workspaces WHERE site = $1 AND executor = $2 AND id = ANY($3) AND deleted_at IS NULL
+                       LIMIT greatest(((SELECT count FROM held WHERE id = $2) - (SELECT count FROM heir)) / 2, 0)
+                       FOR NO KEY UPDATE SKIP LOCKED))";
+        sqlx::query(sql).bind(site).bind(from).bind(movable).execute(&self.pool).await.map(drop)
     }
 
     /// Gives all that a lost executor held to another of its site, under higher epochs.

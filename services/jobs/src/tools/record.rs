@@ -66,6 +66,9 @@ pub fn record(service: &Service, job: &JobRow) -> JsonObject {
         if !outcome.background_pids.is_empty() {
             record.extend(object! { "backgroundPids": outcome.background_pids });
         }
+        if outcome.oom_killed {
+            record.extend(object! { "oom_killed": true });
+        }
         if job.status == Status::Interrupted {
             record.extend(
                 object! { "interrupted": true, "orphanChildTerminated": null, "orphanChildCleanupSkipped": null },
@@ -107,12 +110,15 @@ fn log_sizes(service: &Service, job: &JobRow) -> Value {
 pub fn summary(job: &JobRow) -> String {
     let outcome = job.outcome().unwrap_or_default();
     let state = match (job.status, outcome.exit_code) {
-        (Status::Queued, _) => "is queued for a slot. Wait for it with devbox_job_status and wait_seconds.".to_owned(),
+        (Status::Queued, _) => {
+            "is queued for a slot, or its workspace is starting. Wait for it with devbox_job_status and wait_seconds."
+                .to_owned()
+        }
         (Status::Running, _) => "is running. Wait for it with devbox_job_status and wait_seconds.".to_owned(),
         (Status::Waiting, _) => "is waiting for a person.".to_owned(),
         (Status::CancelRequested, _) => "has been told to stop, which its worker has not confirmed yet.".to_owned(),
         (Status::Succeeded, _) => "succeeded.".to_owned(),
-        (_, Some(code)) => format!("failed with exit code {code}."),
+        (_, Some(code)) => format!("failed with exit code {code}. {}", outcome.error).trim_end().to_owned(),
         (Status::Failed, None) if outcome.ending() == Ending::NotStarted => {
             format!(
                 "never ran, and will not; to try again, start a new job under a new name. The cause then was: {}",
@@ -127,5 +133,6 @@ pub fn summary(job: &JobRow) -> String {
     } else {
         format!(" It left background processes running (pids {pids:?}), whose output is not kept.")
     };
-    format!("{} {state}{left}", job.id)
+    let notices: String = outcome.notices.iter().map(|notice| format!(" {notice}")).collect();
+    format!("{} {state}{left}{notices}", job.id)
 }

@@ -32,7 +32,9 @@ pub async fn change(
     service.access_changed(workspace).await?;
     let shared_as = format!("{}/{name}", caller.name);
     let summary = match writes {
-        Some(true) => format!("{grantee} can now work in {name:?}, by passing {shared_as:?} as `workspace`."),
+        Some(true) => format!(
+            "{grantee} can now work in {name:?}, with your credentials, by passing {shared_as:?} as `workspace`."
+        ),
         Some(false) => format!("{grantee} can now read {name:?}, by passing {shared_as:?} as `workspace`."),
         None if was_shared => format!("{name:?} is no longer shared with {grantee}."),
         None => format!("{name:?} was not shared with {grantee}; shared_with says with whom it is."),

@@ -249,6 +249,7 @@ impl Service {
             key,
             resource_class: job.spec.resource_class,
             interactive: job.interactive,
+            read_only: job.spec.read_only,
             ..JobNotice::default()
         };
         self.bus.publish(Executor(&job.workspace.site, job.workspace.executor).wake(), &notice).await;

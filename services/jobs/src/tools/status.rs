@@ -48,7 +48,12 @@ pub async fn request_cancel(service: &Service, owner: OwnerId, id: &JobId) -> Re
     let job = find(service, owner, id).await?;
     if let (Some(workspace), Some(site), Some(executor)) = (job.workspace_id, &job.site, job.executor) {
         let key = JobKey { workspace_id: workspace.to_string(), job_id: id.to_string() };
-        let notice = JobNotice { key: Some(key), phase: job.status.phase().into(), ..JobNotice::default() };
+        let notice = JobNotice {
+            key: Some(key),
+            phase: job.status.phase().into(),
+            read_only: job.read_only,
+            ..JobNotice::default()
+        };
         service.bus.publish(Executor(site, executor).wake(), &notice).await;
     }
     Ok(())

@@ -53,20 +53,32 @@ pub struct Environment {
     profiles: Vec<Option<(SystemTime, u64)>>,
 }
 
-#[derive(Default)]
-pub struct LoginEnvironment(Mutex<Option<Arc<Environment>>>);
+pub struct LoginEnvironment {
+    as_root: bool,
+    cached: Mutex<Option<Arc<Environment>>>,
+}
 
 impl LoginEnvironment {
+    pub fn new(as_root: bool) -> Self {
+        Self { as_root, cached: Mutex::default() }
+    }
+
     pub async fn current(&self, config: &RunnerConfig, processes: &Processes, scratch: &Path) -> Arc<Environment> {
-        let mut cached = self.0.lock().await;
+        let mut cached = self.cached.lock().await;
         let profiles = profile_stamps(config);
         if let Some(environment) =
             cached.as_ref().filter(|cached| cached.profiles == profiles && cached.config == *config)
         {
             return environment.clone();
         }
-        let base: Variables = config.base_env.iter().map(|(name, value)| (name.into(), value.into())).collect();
-        let (mut variables, problem) = match log_in(config, &base, processes, scratch).await {
+        let mut base: Variables = config.base_env.iter().map(|(name, value)| (name.into(), value.into())).collect();
+        if self.as_root {
+            base.extend(
+                [("HOME", "/root"), ("USER", "root"), ("LOGNAME", "root")]
+                    .map(|(name, value)| (name.into(), value.into())),
+            );
+        }
+        let (mut variables, problem) = match log_in(config, &base, self.as_root, processes, scratch).await {
             Ok(login) => (with_base_path(login, &base), None),
             Err(error) => (base, Some(format!("The login profile was not applied: {error:#}."))),
         };
@@ -87,6 +99,7 @@ fn profile_stamps(config: &RunnerConfig) -> Vec<Option<(SystemTime, u64)>> {
 async fn log_in(
     config: &RunnerConfig,
     base: &Variables,
+    as_root: bool,
     processes: &Processes,
     scratch: &Path,
 ) -> anyhow::Result<Variables> {
@@ -94,11 +107,11 @@ async fn log_in(
     fs::create_dir_all(scratch)?;
     let dump = tempfile::NamedTempFile::new_in(scratch)?;
     let mut command = Command::new(&config.shell);
-    command.args(["-l", "-c", &format!("/usr/bin/env -0 >> \"${DUMP_VARIABLE}\"")]);
+    command.args(["-l", "-c", &format!("command -p env -0 >> \"${DUMP_VARIABLE}\"")]);
     command.env_clear().envs(base).env(DUMP_VARIABLE, dump.path());
     command.current_dir(if Path::new(&config.root).is_dir() { &config.root } else { "/" });
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    let started = processes.spawn(&mut command).with_context(|| format!("cannot start {}", config.shell))?;
+    let started = processes.spawn(&mut command, as_root).with_context(|| format!("cannot start {}", config.shell))?;
     if tokio::time::timeout(LOGIN_TIME_LIMIT, started.exit).await.is_err() {
         processes::end(started.kin, Duration::ZERO).await;
         bail!("`{} -l` took more than {} s", config.shell, LOGIN_TIME_LIMIT.as_secs());

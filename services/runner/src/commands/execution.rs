@@ -129,6 +129,10 @@ impl Execution {
         self.ended.cancelled().await;
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.ended.is_cancelled()
+    }
+
     pub fn cancel(&self) {
         self.cancelled.cancel();
     }

@@ -16,24 +16,27 @@ use crate::files::Place;
 use crate::sys;
 
 pub struct Launcher {
-    processes: Arc<Processes>,
+    pub processes: Arc<Processes>,
     login: LoginEnvironment,
+    root_login: LoginEnvironment,
     scratch: PathBuf,
 }
 
 pub struct Launched {
     pub started: Started,
-    /// For a read-only command: what was enforced, and the one folder that it may write.
-    pub confined: Option<(Confinement, TempDir)>,
+    /// For a read-only command: what was enforced, and a folder that it may write.
+    pub confinement: Option<Confinement>,
+    pub scratch: Option<TempDir>,
 }
 
 impl Launcher {
     pub fn new(processes: Arc<Processes>, scratch: PathBuf) -> Self {
-        Self { processes, login: LoginEnvironment::default(), scratch }
+        Self { processes, login: LoginEnvironment::new(false), root_login: LoginEnvironment::new(true), scratch }
     }
 
-    pub async fn environment(&self, config: &RunnerConfig) -> Arc<Environment> {
-        self.login.current(config, &self.processes, &self.scratch).await
+    pub async fn environment(&self, spec: &CommandSpec, config: &RunnerConfig) -> Arc<Environment> {
+        let login = if needs_root(spec) { &self.root_login } else { &self.login };
+        login.current(config, &self.processes, &self.scratch).await
     }
 
     pub fn launch(
@@ -42,7 +45,10 @@ impl Launcher {
         config: &RunnerConfig,
         environment: &Environment,
     ) -> Result<Launched, Failure> {
-        check_user(&spec.user, config)?;
+        let as_root = needs_root(spec);
+        if !as_root {
+            check_user(&spec.user, config)?;
+        }
         let folder = Place::new(config, &spec.working_dir)?.folder()?;
         let name = if spec.program.is_empty() { &config.shell } else { &spec.program };
         let mut command = Command::new(find_program(name, environment, &folder)?);
@@ -53,15 +59,28 @@ impl Launcher {
         command.args(&spec.args).env_clear().envs(&environment.variables).env("PWD", &folder).current_dir(&folder);
         command.stdin(if spec.input.is_empty() { Stdio::null() } else { Stdio::piped() });
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        let not_started = |error: io::Error| Failure::new(Code::LaunchFailed, format!("Cannot start {name}: {error}."));
-        if !spec.read_only {
-            return Ok(Launched { started: self.processes.spawn(&mut command).map_err(not_started)?, confined: None });
+        let not_started = |error: io::Error| {
+            let advice = match error.kind() {
+                io::ErrorKind::WouldBlock => {
+                    " The limit on processes is reached; devbox_restart with force ends them all."
+                }
+                _ => "",
+            };
+            Failure::new(Code::LaunchFailed, format!("Cannot start {name}: {error}.{advice}"))
+        };
+        if spec.read_only {
+            command.env("TMPDIR", "/tmp").env("GIT_OPTIONAL_LOCKS", "0").env("PYTHONDONTWRITEBYTECODE", "1");
+        }
+        let confinement = config.sandbox.as_ref().and_then(|sandbox| sandbox.read_only.clone());
+        if !spec.read_only || confinement.is_some() {
+            let started = self.processes.spawn(&mut command, as_root).map_err(not_started)?;
+            return Ok(Launched { started, confinement, scratch: None });
         }
 
         let scratch = std::fs::create_dir_all(&self.scratch)
             .and_then(|()| TempDir::new_in(&self.scratch))
             .map_err(not_started)?;
-        command.env("TMPDIR", scratch.path()).env("GIT_OPTIONAL_LOCKS", "0").env("PYTHONDONTWRITEBYTECODE", "1");
+        command.env("TMPDIR", scratch.path());
         // Confinement is for good, so a thread takes it on, starts the command and ends.
         let confine_and_start = || {
             let confinement = sys::confine_this_thread(scratch.path()).map_err(|error| {
@@ -71,14 +90,18 @@ impl Launcher {
                     format!("Read-only mode cannot be enforced: {error}. {advice}"),
                 )
             })?;
-            Ok::<_, Failure>((confinement, self.processes.spawn(&mut command).map_err(not_started)?))
+            Ok::<_, Failure>((confinement, self.processes.spawn(&mut command, as_root).map_err(not_started)?))
         };
         let (confinement, started) = std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().spawn_scoped(scope, confine_and_start).map_err(not_started)?;
             thread.join().unwrap_or_else(|_| Err(Failure::new(Code::Internal, "Confining the command failed.")))
         })?;
-        Ok(Launched { started, confined: Some((confinement, scratch)) })
+        Ok(Launched { started, confinement: Some(confinement), scratch: Some(scratch) })
     }
+}
+
+fn needs_root(spec: &CommandSpec) -> bool {
+    matches!(spec.user.as_str(), "root" | "0") && sys::can_become_root()
 }
 
 fn check_user(wanted: &str, config: &RunnerConfig) -> Result<(), Failure> {
@@ -86,8 +109,11 @@ fn check_user(wanted: &str, config: &RunnerConfig) -> Result<(), Failure> {
     if wanted.is_empty() || wanted == own || wanted.parse() == Ok(sys::user_id()) {
         return Ok(());
     }
-    let message =
-        format!("This workspace runs commands as {own}, and cannot as {}. Leave `user` out.", excerpt(wanted, 60));
+    let or_root = if sys::can_become_root() { " or root" } else { "" };
+    let message = format!(
+        "This workspace runs commands as {own}{or_root}, and cannot as {}. Leave `user` out.",
+        excerpt(wanted, 60)
+    );
     Err(Failure::new(Code::UserNotAvailable, message))
 }
 

@@ -15,7 +15,7 @@ use std::{fs, io};
 
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
-use toolyard_catalog::{Code, Failure};
+use toolyard_catalog::{Code, Failure, excerpt};
 use toolyard_proto::JobId;
 use toolyard_proto::v1::{CommandSpec, Ending, HeldJob, RunReply, RunRequest};
 
@@ -24,7 +24,12 @@ use self::launch::Launcher;
 use self::processes::Processes;
 use crate::gate::Attachment;
 use crate::state_dir::StateDir;
-use crate::sys::Kin;
+use crate::sys::{self, Kin, MemoryWatch};
+
+/// How long what is left in a sandbox has to stop by itself, when the sandbox goes to sleep.
+const GRACE_BEFORE_SLEEP: Duration = Duration::from_secs(2);
+
+const MAX_STRAYS_NAMED: usize = 10;
 
 pub struct Commands {
     records: PathBuf,
@@ -35,11 +40,11 @@ pub struct Commands {
 
 impl Commands {
     /// Ends whatever a lost runner left running, and only then offers its jobs as interrupted.
-    pub async fn recover(state: &StateDir, work: TaskTracker) -> io::Result<Self> {
+    pub async fn recover(state: &StateDir, work: TaskTracker, memory: MemoryWatch) -> io::Result<Self> {
         if let Some(family) = state.lost_family() {
             processes::end(Kin::Family(family), Duration::ZERO).await;
         }
-        let processes = Processes::start()?;
+        let processes = Processes::start(memory)?;
         state.set_family(processes.family)?;
         let records = state.jobs();
         let files: Vec<_> = fs::read_dir(&records)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
@@ -106,6 +111,14 @@ impl Commands {
         self.executions.lock().values().filter_map(|execution| execution.held_job()).collect()
     }
 
+    pub async fn end_all(&self) {
+        processes::end(Kin::Family(self.launcher.processes.family), Duration::ZERO).await;
+    }
+
+    pub fn any_is_running(&self) -> bool {
+        self.executions.lock().values().any(|execution| !execution.has_ended())
+    }
+
     pub fn forget(&self, id: &JobId) {
         let mut executions = self.executions.lock();
         if executions.get(id).is_some_and(|execution| execution.delete_if_ended()) {
@@ -130,6 +143,16 @@ impl Commands {
             execution.finish(outcome);
         });
     }
+}
+
+/// In a sandbox: the command lines of the first few processes besides the runner.
+pub async fn strays() -> Vec<String> {
+    let pids = processes::find(Kin::All).await;
+    pids.into_iter().take(MAX_STRAYS_NAMED).map(|pid| excerpt(&sys::command_line(pid), 100)).collect()
+}
+
+pub async fn end_strays() {
+    processes::end(Kin::All, GRACE_BEFORE_SLEEP).await;
 }
 
 struct PromoteUnlessAnswered<'a>(&'a Execution);

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use crate::sys::{self, Kin, Mark, Signal};
+use crate::sys::{self, Kin, Mark, MemoryWatch, Signal};
 
 /// Only a process of another user, or one stuck in the kernel, outlasts SIGKILL for this long.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
@@ -18,6 +18,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
 pub struct Processes {
     /// Sets this runner's marks apart from those of every other.
     pub family: u32,
+    pub memory: MemoryWatch,
     children: Mutex<Children>,
 }
 
@@ -35,10 +36,10 @@ pub struct Started {
 }
 
 impl Processes {
-    pub fn start() -> io::Result<Arc<Self>> {
+    pub fn start(memory: MemoryWatch) -> io::Result<Arc<Self>> {
         // Never 0, and never so large that a mark reads as negative or as "unlimited".
         let family = uuid::Uuid::new_v4().as_fields().0 >> 2 | 1 << 30;
-        let processes = Arc::new(Self { family, children: Mutex::default() });
+        let processes = Arc::new(Self { family, memory, children: Mutex::default() });
         let (mut exits, reaper) = (sys::child_exits()?, processes.clone());
         tokio::spawn(async move {
             while exits.recv().await.is_some() {
@@ -53,12 +54,13 @@ impl Processes {
         Ok(processes)
     }
 
-    pub fn spawn(&self, command: &mut Command) -> io::Result<Started> {
+    pub fn spawn(&self, command: &mut Command, as_root: bool) -> io::Result<Started> {
         // Locked throughout, so that the child cannot be reaped before it is awaited.
         let mut children = self.children.lock();
         children.started = children.started.wrapping_add(1);
         let mark = Mark { family: self.family, command: children.started };
-        let child = sys::spawn_marked(command, mark)?;
+        let mut start = || self.memory.as_first_victim(|| sys::spawn_marked(command, mark));
+        let child = if as_root { sys::as_root(start)?? } else { start()? };
         let (waiter, exit) = oneshot::channel();
         children.awaited.insert(child.id(), waiter);
         Ok(Started { kin: Kin::Command { mark, group: child.id() }, child, exit })
@@ -80,7 +82,10 @@ pub async fn end(kin: Kin, grace: Duration) -> Vec<u32> {
         sleep(Duration::from_millis(if living.is_empty() { 2 } else { 10 }).max(asked.elapsed() / 10)).await;
         living = find(kin).await;
         empty_scans = if living.is_empty() { empty_scans + 1 } else { 0 };
-        if asked.elapsed() >= grace {
+        if asked.elapsed() >= grace && !living.is_empty() {
+            if let Kin::Command { group, .. } = kin {
+                sys::send_to_group(group, Signal::SIGKILL);
+            }
             living.iter().for_each(|pid| sys::send(*pid, Signal::SIGKILL));
         }
     }

@@ -36,16 +36,17 @@ pub async fn supervise(
     config: &RunnerConfig,
     work: &TaskTracker,
 ) -> Outcome {
-    let environment = launcher.environment(config).await;
+    let environment = launcher.environment(&spec, config).await;
     if execution.cancellation().is_cancelled() {
         return cancelled();
     }
-    let Launched { started: Started { mut child, kin, exit }, confined } =
+    let memory = &launcher.processes.memory;
+    let kills_before = memory.kills();
+    let Launched { started: Started { mut child, kin, exit }, confinement, scratch: _scratch } =
         match launcher.launch(&spec, config, &environment) {
             Ok(launched) => launched,
             Err(failure) => return failure.outcome(Ending::NotStarted),
         };
-    let (confinement, _scratch) = confined.unzip();
     execution.began(child.id(), confinement, environment.problem.iter().cloned().collect());
 
     let pipes = [
@@ -61,7 +62,7 @@ pub async fn supervise(
 
     let mut outcome = tokio::select! {
         biased;
-        Ok(status) = exit => exited(status),
+        Ok(status) = exit => exited(status, memory.kills() > kills_before),
         () = execution.cancellation().cancelled() => {
             let grace = if execution.held_job().is_some() { GRACE_FOR_A_CANCELLED_JOB } else { GRACE };
             stop(kin, grace, cancelled()).await
@@ -122,13 +123,21 @@ async fn stop(kin: Kin, grace: Duration, outcome: Outcome) -> Outcome {
     }
 }
 
-fn exited(status: ExitStatus) -> Outcome {
-    match status.code() {
-        Some(code) => Outcome { ending: Ending::Exited.into(), exit_code: Some(code), ..Outcome::default() },
-        None => {
-            Failure::new(Code::Signalled, format!("Ended by {}.", sys::fatal_signal(status))).outcome(Ending::Signalled)
+/// The kernel counts kills for the sandbox as a whole, so only a command that was killed itself is said to be the one.
+fn exited(status: ExitStatus, oom_killed: bool) -> Outcome {
+    let ending = if status.code().is_some() { Ending::Exited } else { Ending::Signalled };
+    let mut outcome = match ending {
+        _ if oom_killed && sys::was_killed(status) => {
+            let advice = "Files in /tmp count too. Use less, as with fewer parallel jobs, or ask for a larger profile.";
+            Failure::new(Code::OutOfMemory, format!("Killed at the sandbox's memory limit. {advice}")).outcome(ending)
         }
+        Ending::Exited => Outcome { ending: ending.into(), ..Outcome::default() },
+        _ => Failure::new(Code::Signalled, format!("Ended by {}.", sys::fatal_signal(status))).outcome(ending),
+    };
+    if oom_killed && !sys::was_killed(status) {
+        outcome.notices.push("While it ran, a process was killed at the sandbox's memory limit.".to_owned());
     }
+    Outcome { exit_code: status.code(), signal: sys::signal_of(status), oom_killed, ..outcome }
 }
 
 fn cancelled() -> Outcome {

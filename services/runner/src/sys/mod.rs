@@ -2,8 +2,12 @@
 
 mod confine;
 mod files;
+mod memory;
+mod privileges;
 mod processes;
 
 pub use self::confine::*;
 pub use self::files::*;
+pub use self::memory::*;
+pub use self::privileges::*;
 pub use self::processes::*;

@@ -29,8 +29,13 @@ pub struct Mark {
 /// Which processes to find.
 #[derive(Clone, Copy)]
 pub enum Kin {
-    Command { mark: Mark, group: u32 },
+    Command {
+        mark: Mark,
+        group: u32,
+    },
     Family(u32),
+    /// In a sandbox: all but the runner.
+    All,
 }
 
 /// Leaves the executor's session, so that no signal meant for it and no terminal reaches us or our commands.
@@ -88,17 +93,48 @@ pub fn reap_one() -> Option<(u32, ExitStatus)> {
     u32::try_from(pid).ok().filter(|pid| *pid > 0).map(|pid| (pid, ExitStatus::from_raw(status)))
 }
 
+pub fn signal_of(status: ExitStatus) -> Option<i32> {
+    status.signal()
+}
+
 pub fn fatal_signal(status: ExitStatus) -> String {
     let number = status.signal().unwrap_or_default();
     Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.as_str().to_owned())
 }
 
 pub fn group_has_members(group: u32) -> bool {
-    killpg(Pid::from_raw(group.cast_signed()), None).is_ok()
+    killpg(Pid::from_raw(group.cast_signed()), None) != Err(nix::errno::Errno::ESRCH)
 }
 
 pub fn send(pid: u32, signal: Signal) {
-    let _ = kill(Pid::from_raw(pid.cast_signed()), signal);
+    send_to(Pid::from_raw(pid.cast_signed()), signal);
+}
+
+/// In one step, which a program that forks without end cannot outrun.
+pub fn send_to_group(group: u32, signal: Signal) {
+    send_to(Pid::from_raw(-group.cast_signed()), signal);
+}
+
+fn send_to(target: Pid, signal: Signal) {
+    let _ = if super::can_become_root() {
+        super::as_root(|| kill(target, signal)).ok()
+    } else {
+        Some(kill(target, signal))
+    };
+}
+
+pub fn command_line(pid: u32) -> String {
+    let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&line).replace('\0', " ").trim().to_owned()
+}
+
+pub fn stop_requests() -> io::Result<tokio::signal::unix::Signal> {
+    signal(SignalKind::terminate())
+}
+
+/// Whether SIGKILL ended the command or, as a shell reports it, the last program that it ran.
+pub fn was_killed(status: ExitStatus) -> bool {
+    status.signal() == Some(libc::SIGKILL) || status.code() == Some(128 + libc::SIGKILL)
 }
 
 /// The living processes that have the mark or are in the group, and the descendants of those.
@@ -109,6 +145,7 @@ pub fn find(kin: Kin) -> Vec<u32> {
     let is_kin = |process: &&Process| match kin {
         Kin::Command { mark, group } => process.group == group || mark_of(process.pid) == Some(mark),
         Kin::Family(family) => mark_of(process.pid).is_some_and(|mark| mark.family == family),
+        Kin::All => true,
     };
     let mut found: HashSet<u32> = all.iter().filter(is_kin).map(|process| process.pid).collect();
     loop {

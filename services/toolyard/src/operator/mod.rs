@@ -1,6 +1,7 @@
 //! The operator's commands. They ask the job service or a gateway over the bus.
 
 pub mod audit;
+pub mod credentials;
 pub mod sites;
 pub mod team;
 pub mod workspaces;
@@ -60,7 +61,7 @@ fn explain(error: BusError, service: &str) -> anyhow::Error {
 }
 
 /// Other people's text must not steer the operator's terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let is_risky = |c: char| c.is_control() || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}');
     text.chars().map(|c| if is_risky(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }

@@ -38,10 +38,14 @@ impl Page {
 
     #[track_caller]
     pub fn ticket(&self) -> &str {
-        let (_, rest) = self
-            .body
-            .split_once("name=\"ticket\" value=\"")
-            .unwrap_or_else(|| panic!("no consent at {}: {}", self.url, self.text()));
+        self.field("ticket")
+    }
+
+    /// The value of a form's hidden field.
+    #[track_caller]
+    pub fn field(&self, name: &str) -> &str {
+        let found = self.body.split_once(&format!("name=\"{name}\" value=\""));
+        let (_, rest) = found.unwrap_or_else(|| panic!("no {name} at {}: {}", self.url, self.text()));
         rest.split('"').next().unwrap()
     }
 

@@ -13,7 +13,7 @@ pub use self::app::{App, Reply, VERIFIER};
 pub use self::browser::{Browser, Page};
 pub use self::site::{Key, Site, now};
 
-/// The only back end here is the host's, so most people in tests need its scopes.
+/// Most tests run on the host back end, for which people need its scopes.
 pub const TRUSTED_MEMBERS: &str = "[roles.member]\nscopes = ['mcp:tools']\n";
 
 pub struct Team {

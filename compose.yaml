@@ -1,0 +1,145 @@
+# Toolyard for a team: `docker compose up -d`. Settings go in .env, and toolyard.toml in config/. See docs/compose.md.
+name: toolyard
+
+x-toolyard: &toolyard
+  image: ${SERVICES_IMAGE:-toolyard:local}
+  # The service `secrets` builds or pulls it.
+  pull_policy: never
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges]
+
+x-service: &service
+  <<: *toolyard
+  restart: unless-stopped
+  env_file: [{ path: .env, required: false }]
+  healthcheck: { test: [CMD, toolyard, health], interval: 5s, timeout: 10s, retries: 3, start_period: 2m }
+
+x-worker-settings: &worker-settings
+  DEVBOX_RUNTIME_MODE: docker
+  # An executor's host is its own container, which has the engine's socket.
+  ENABLE_HOST_EXEC: "false"
+  HOST_WORKSPACE_PATH: ""
+  TOOLYARD_DATA_DIR: /data
+
+services:
+  secrets:
+    <<: *toolyard
+    build: { context: ., dockerfile: deploy/images/toolyard.Dockerfile }
+    pull_policy: missing
+    command: [compose-secrets, --site, compose, --site-dir, /site]
+    user: "0:0"
+    cap_add: [CHOWN]
+    network_mode: none
+    environment: { TOOLYARD_DATA_DIR: /secrets }
+    volumes: [secrets:/secrets, site:/site]
+
+  postgres:
+    image: ${POSTGRES_IMAGE:-postgres:17-alpine}
+    restart: unless-stopped
+    depends_on: { secrets: { condition: service_completed_successfully } }
+    environment: { POSTGRES_USER: toolyard, POSTGRES_PASSWORD_FILE: /secrets/postgres-password }
+    volumes: [postgres:/var/lib/postgresql/data, secrets:/secrets:ro]
+    networks: [inside]
+    # Over TCP, since the image's first start runs a server of its own on the socket alone.
+    healthcheck: { test: [CMD, pg_isready, -h, 127.0.0.1, -U, toolyard], interval: 2s, retries: 5, start_period: 2m }
+
+  nats:
+    image: ${NATS_IMAGE:-nats:2.11-alpine}
+    restart: unless-stopped
+    depends_on: { secrets: { condition: service_completed_successfully } }
+    command: [nats-server, --config, /secrets/nats-users/users.conf, --http_port, "8222"]
+    volumes: [secrets:/secrets:ro]
+    networks: [inside]
+    healthcheck: { test: [CMD, wget, -qO-, "http://127.0.0.1:8222/healthz"], interval: 2s, retries: 5, start_period: 1m }
+
+  jobs:
+    <<: *service
+    command: [jobs]
+    user: "10002:10002"
+    depends_on:
+      postgres: { condition: service_healthy }
+      nats: { condition: service_healthy }
+    environment:
+      DATABASE_URL_FILE: /secrets/jobs-database-url
+      NATS_URL_FILE: /secrets/jobs-nats-url
+      TOOLYARD_HEALTH_LISTEN: 127.0.0.1:8101
+    volumes: [secrets:/secrets:ro, "./config:/config:ro,z"]
+    networks: [inside]
+
+  gateway:
+    <<: *service
+    command: [gateway]
+    # Calls in progress are answered first.
+    stop_grace_period: 55s
+    depends_on: { jobs: { condition: service_healthy } }
+    environment:
+      <<: *worker-settings
+      DATABASE_URL_FILE: /secrets/gateway-database-url
+      NATS_URL_FILE: /secrets/gateway-nats-url
+      HOST: 0.0.0.0
+      PORT: ${PORT:-8100}
+    ports: ["127.0.0.1:${PORT:-8100}:${PORT:-8100}"]
+    volumes: [gateway:/data, secrets:/secrets:ro, "./config:/config:ro,z"]
+    networks: [inside, outside]
+
+  executor:
+    <<: *service
+    command: [executor]
+    # The socket is root's, and its group differs from machine to machine.
+    user: "0:0"
+    stop_grace_period: 30s
+    depends_on: { jobs: { condition: service_healthy } }
+    environment:
+      <<: *worker-settings
+      NATS_URL_FILE: /data/nats-url
+      TOOLYARD_SITE: compose
+      TOOLYARD_HEALTH_LISTEN: 127.0.0.1:8101
+      DOCKER_HOST: unix:///run/engine.sock
+      # What .env has for the others stays out.
+      DATABASE_URL: ""
+      TOOLYARD_TOKEN: ""
+      TOOLYARD_SECRET_KEY: ""
+      TOOLYARD_OIDC_CLIENT_SECRET: ""
+      TOOLYARD_GITHUB_CLIENT_ID: ""
+      TOOLYARD_GITHUB_CLIENT_SECRET: ""
+      TUNNEL_TOKEN: ""
+    volumes: [site:/data, "${ENGINE_SOCKET:-/var/run/docker.sock}:/run/engine.sock", "./config:/config:ro,z"]
+    networks: [inside, outside]
+
+  # The operator's commands: `docker compose run --rm toolyard user list`.
+  toolyard:
+    <<: *toolyard
+    profiles: [commands]
+    user: "0:0"
+    environment: { NATS_URL_FILE: /secrets/operator-nats-url }
+    volumes: [secrets:/secrets:ro]
+    networks: [inside]
+
+  cloudflared:
+    image: ${CLOUDFLARED_IMAGE:-cloudflare/cloudflared:latest}
+    profiles: [tunnel]
+    restart: unless-stopped
+    command: [tunnel, --no-autoupdate, run]
+    environment: { TUNNEL_TOKEN: "${TUNNEL_TOKEN:-}" }
+    networks: [outside]
+
+  caddy:
+    image: ${CADDY_IMAGE:-caddy:2-alpine}
+    profiles: [tls]
+    restart: unless-stopped
+    command: [caddy, reverse-proxy, --from, "${PUBLIC_BASE_URL:-https://localhost}", --to, "gateway:${PORT:-8100}"]
+    ports: ["80:80", "443:443"]
+    volumes: [caddy:/data]
+    networks: [outside]
+
+networks:
+  inside: { internal: true }
+  outside:
+
+volumes:
+  secrets:
+  postgres:
+  gateway:
+  site:
+  caddy:

@@ -1,0 +1,19 @@
+# Every service of Toolyard, and the static runner that an executor puts into containers. Build it from the
+# repository's root.
+ARG RUST=rust:1.95-trixie
+ARG BASE=debian:trixie-slim
+
+FROM ${RUST} AS build
+WORKDIR /source
+COPY . .
+RUN cargo build --locked --release --workspace --bin toolyard && deploy/build-runner.sh --release \
+    && mkdir /built && strip -o /built/toolyard target/release/toolyard && cp target/release/toolyard-runner /built
+
+FROM ${BASE}
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY --from=build /built /usr/local/bin
+RUN install -d -o 10001 -g 10001 -m 700 /data && mkdir /config
+ENV TOOLYARD_DATA_DIR=/data
+WORKDIR /config
+USER 10001:10001
+ENTRYPOINT ["toolyard"]

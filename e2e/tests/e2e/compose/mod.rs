@@ -1,0 +1,195 @@
+//! The shipped `compose.yaml`, with nothing changed but the images' names and the engine's socket.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use toolyard_e2e::{Client, Engine, Folder, WORKSPACE_IMAGE, binary, eventually, free_port, repository};
+
+use crate::identity::rig::assert_contains;
+use crate::suite::run_sdk;
+use crate::{UNTIL_GO, assert_has};
+
+struct Stack {
+    engine: Engine,
+    folder: Folder,
+    port: u16,
+}
+
+impl Stack {
+    fn new() -> Self {
+        let (engine, folder, port) = (Engine::get(), Folder::default(), free_port());
+        fs::copy(repository().join("compose.yaml"), folder.join("compose.yaml")).unwrap();
+        fs::create_dir(folder.join("config")).unwrap();
+        fs::write(folder.join("config/toolyard.toml"), format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'"))
+            .unwrap();
+        let images = ["services", "postgres", "nats", "caddy"]
+            .map(|name| format!("{}_IMAGE=toolyard-test/{name}\n", name.to_uppercase()));
+        let socket = &engine.address[7..];
+        let settings = format!(
+            "PORT={port}\nENGINE_SOCKET={socket}\nDEVBOX_IMAGE_NAME={WORKSPACE_IMAGE}\nTOOLYARD_SECRET_KEY={}\n",
+            "k".repeat(32)
+        );
+        fs::write(folder.join(".env"), images.concat() + &settings).unwrap();
+        Self { engine, folder, port }
+    }
+
+    /// The shipped Dockerfile's last stage, with the binaries under test in place of the first one's.
+    fn build_image(&self) {
+        let context = self.folder.join("image");
+        fs::create_dir_all(context.join("built")).unwrap();
+        for name in ["toolyard", "toolyard-runner"] {
+            let stripped = Command::new("strip")
+                .arg("-o")
+                .arg(context.join("built").join(name))
+                .arg(binary().with_file_name(name))
+                .status();
+            assert!(stripped.unwrap().success());
+        }
+        let shipped = fs::read_to_string(repository().join("deploy/images/toolyard.Dockerfile")).unwrap();
+        let last_stage = &shipped[shipped.rfind("\nFROM ").unwrap()..];
+        let dockerfile = format!("ARG BASE=toolyard-test/debian\nFROM $BASE AS build\nCOPY built /built{last_stage}");
+        fs::write(context.join("Dockerfile"), dockerfile).unwrap();
+        self.engine.run(&["build", "--network", "none", "--tag", "toolyard-test/services", context.to_str().unwrap()]);
+        self.engine.run(&["image", "prune", "--force"]);
+    }
+
+    fn attempt(&self, line: &str) -> Result<String, String> {
+        let mut shell = Command::new("sh");
+        let output = shell
+            .args(["-c", line])
+            .current_dir(self.folder.path())
+            .env("DOCKER_HOST", &self.engine.address)
+            .output()
+            .unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned());
+        if output.status.success() { Ok(stdout) } else { Err(format!("{line}: {stdout}\n{stderr}")) }
+    }
+
+    fn run(&self, line: &str) -> String {
+        self.attempt(line).unwrap_or_else(|error| {
+            panic!("{error}\n{}", self.attempt("docker-compose logs --tail 15").unwrap_or_default())
+        })
+    }
+
+    fn containers(&self) -> Vec<Value> {
+        self.run("docker-compose ps --quiet").lines().map(|id| self.engine.inspect(id)).collect()
+    }
+
+    /// As if the machine were new.
+    fn destroy(&self) {
+        let fingerprint = self.attempt(
+            "docker run --rm --network none -v toolyard_site:/site toolyard-test/debian cat /site/site/fingerprint",
+        );
+        let _ = self.attempt("docker-compose --profile tls down --volumes --timeout 1");
+        fingerprint.iter().for_each(|fingerprint| self.engine.remove_site(fingerprint));
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}
+
+async fn held_by_each(client: &Client) -> Vec<u64> {
+    client.state().await["workers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|worker| worker["workspaces"].as_u64().unwrap())
+        .collect()
+}
+
+async fn assert_files_are_there(client: &Client, names: &[&str]) {
+    for name in names {
+        let answer = client
+            .ok("devbox_exec", json!({ "workspace": name, "command": "cat f ~/h; test -x f && test -O f" }))
+            .await;
+        assert_eq!(answer.stdout(), format!("{name}\nhome\n"));
+    }
+}
+
+#[tokio::test]
+async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
+    let stack = Stack::new();
+    stack.build_image();
+    stack.run("docker-compose up --detach --wait");
+    let printed = stack.run("docker-compose exec -T gateway toolyard connect");
+    let token = printed.lines().find_map(|line| line.strip_prefix("Token: ")).unwrap();
+    let operator = Client::new(stack.port, Some(token.to_owned()));
+    run_sdk(&stack.folder, Some(&operator), "python", "task").await;
+    assert_eq!(operator.run_code("python", "print(6 * 7)").await.succeeded().stdout(), "42\n");
+    operator.call("host_exec", json!({ "command": "true" })).await.failed("HOST_EXEC_DISABLED", &[]);
+    assert!(!stack.run("docker-compose logs").contains(token));
+
+    let containers = stack.containers();
+    assert_eq!(containers.len(), 5);
+    for container in &containers {
+        let service = container["Config"]["Labels"]["com.docker.compose.service"].as_str().unwrap();
+        let published = container["HostConfig"]["PortBindings"].as_object().cloned().unwrap_or_default();
+        let addresses: Vec<_> = published.values().map(|bindings| bindings[0]["HostIp"].as_str().unwrap()).collect();
+        assert_eq!(addresses, if service == "gateway" { &["127.0.0.1"][..] } else { &[] });
+        assert_eq!(container["Mounts"].to_string().contains(".sock"), service == "executor");
+        assert_eq!(container["Mounts"].to_string().contains("toolyard_secrets"), service != "executor");
+        assert_has!(container["State"]["Health"], { "Status": "healthy" });
+    }
+    assert!(!stack.run("docker-compose exec -T executor env").contains("kkkk"));
+    stack.run("! docker-compose exec -T gateway cat /secrets/operator-nats-url /secrets/jobs-nats-url /secrets/nats-users/users.conf | grep .");
+
+    let ann = operator.with_token(&stack.run("docker-compose run --rm -T toolyard token create ann@example.com"));
+    stack.run("echo her-own-secret | docker-compose run --rm -T toolyard credential set api --user ann@example.com --host a.test --env API");
+    stack.run("docker-compose up --detach --wait --scale executor=3");
+    ann.await_workers(3).await;
+    let names = ["default", "b", "c", "d", "e"];
+    for name in names {
+        ann.ok("devbox_workspace", json!({ "action": "create", "name": name })).await;
+        ann.ok(
+            "devbox_exec",
+            json!({ "workspace": name, "command": format!("echo {name} > f; chmod +x f; echo home > ~/h") }),
+        )
+        .await;
+    }
+    eventually("two workspaces each", async || {
+        Some(held_by_each(&ann).await).filter(|held| *held == [2, 2, 2]).ok_or(())
+    })
+    .await;
+
+    let mut jobs = Vec::new();
+    for name in names {
+        let command = format!("echo began; echo once >> mark; {}; cat mark", UNTIL_GO.replace("2400", "9000"));
+        jobs.push(ann.ok("devbox_exec_start", json!({ "workspace": name, "command": command })).await.job_id());
+        ann.await_output(jobs.last().unwrap(), "began").await;
+    }
+    stack.run("docker-compose restart");
+    ann.await_workers(3).await;
+    stack.run("docker-compose up --detach --wait --scale executor=1");
+    ann.await_workers(1).await;
+    assert_files_are_there(&ann, &names).await;
+    for (name, job) in names.iter().zip(&jobs) {
+        ann.ok("devbox_write_file", json!({ "workspace": name, "path": "go", "content": "" })).await;
+        assert_has!(ann.finished(job).await, { "status": "succeeded" });
+        assert_has!(ann.logs(job).await, { "stdout": "began\nonce\n" });
+    }
+
+    let backup = repository().join("deploy/backup.sh").display().to_string();
+    stack.run(&format!("{backup} save saved"));
+    assert_contains(&stack.attempt(&format!("{backup} restore saved")).unwrap_err(), "only into an empty stack");
+    stack.destroy();
+    assert_eq!(stack.run("docker volume ls --quiet --filter name=toolyard; docker ps --all --quiet"), "");
+    stack.run(&format!("{backup} restore saved"));
+    assert_files_are_there(&ann, &names).await;
+    assert_has!(ann.logs(&jobs[0]).await, { "stdout": "began\nonce\n" });
+    assert_eq!(ann.sh("printf $API").await, "toolyard.placeholder.api.key");
+    assert_contains(&operator.sh("git -C python-task-* log --oneline").await, "Add mean");
+
+    // The tunnel needs Cloudflare, so it is only rendered.
+    assert_contains(
+        &stack.run("TUNNEL_TOKEN=given docker-compose --profile tunnel config cloudflared"),
+        "TUNNEL_TOKEN: given",
+    );
+    stack.run("echo PUBLIC_BASE_URL=https://localhost >> .env && docker-compose --profile tls up --detach --wait");
+    let through_tls = "docker-compose cp caddy:/data/caddy/pki/authorities/local/root.crt . && curl -sSf --cacert root.crt https://localhost/";
+    assert_contains(&eventually("Caddy", async || stack.attempt(through_tls)).await, "https://localhost/mcp");
+}

@@ -1,0 +1,9 @@
+//! The container back end, code runs, egress and credentials, on a real engine in the rig's network namespace.
+
+mod credentials;
+mod egress;
+mod forge;
+mod languages;
+mod lifecycle;
+mod sites;
+mod team;

@@ -1,0 +1,30 @@
+use serde_json::json;
+
+use super::with_profile;
+use crate::assert_has;
+
+#[tokio::test]
+async fn a_job_keeps_a_workspace_awake_and_the_next_call_wakes_it() {
+    let server = with_profile("sleep_after = '5s'").await;
+    let client = &server.client;
+    let job = client.start_job("sleep 20; echo kept > k").await;
+    assert_has!(client.finished(&job).await, { "status": "succeeded" });
+    client.await_sleep().await;
+    let listed = client.ok("devbox_workspace_list", json!({})).await;
+    assert_has!(listed.data()["workspaces"][0], { "seen_now": true });
+    assert_has!(client.state().await, { "running": false });
+    let read = client.ok("devbox_read_file", json!({ "path": "k" })).await;
+    assert!(read.stdout() == "kept\n" && !read.summary().contains("background"), "{}", read.text);
+}
+
+#[tokio::test]
+async fn a_stray_process_does_not_keep_it_awake_and_the_waking_call_names_it() {
+    let server = with_profile("sleep_after = '2s'").await;
+    let client = &server.client;
+    client.sh("echo home > ~/h; (trap 'echo told > asked; exit' TERM; sleep 987 & wait) &").await;
+    client.await_sleep().await;
+    let waking = client.exec("cat ~/h asked; grep -l sleep /proc/[0-9]*/comm; true").await.succeeded();
+    assert_eq!(waking.stdout(), "home\ntold\n");
+    assert!(waking.summary().contains("\"sleep 987\""), "{}", waking.summary());
+    assert!(!client.exec("true").await.summary().contains("sleep 987"));
+}

@@ -1,0 +1,166 @@
+//! A container's life besides starting: sleep, replacement, read-only twins, and what is left behind.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+use toolyard_catalog::{JsonObject, object};
+use toolyard_common::settings::Profile;
+use toolyard_proto::JobId;
+use toolyard_proto::v1::{Confinement, Workspace};
+
+use super::engine::{self, Labels};
+use super::layout::*;
+use super::{Containers, images};
+use crate::backend::{Inventory, Isolation, Orphans, Purpose};
+use crate::sys;
+
+/// The runner gives what is left two seconds to stop.
+const EXIT_WITHIN: Duration = Duration::from_secs(10);
+
+/// A throwaway's folder is made before its container.
+const STARTS_WITHIN: Duration = Duration::from_hours(1);
+
+impl Containers {
+    async fn all_of_this_site(&self) -> Result<Vec<(String, Labels)>> {
+        self.engine().await?.containers(&[(STORE_LABEL.to_owned(), self.labels[STORE_LABEL].clone())].into()).await
+    }
+}
+
+#[tonic::async_trait]
+impl Isolation for Containers {
+    async fn check(&self) -> Result<()> {
+        self.engine().await?.docker.ping().await.map(drop).map_err(engine::plain)
+    }
+
+    async fn has_image(&self, profile: &Profile) -> bool {
+        async { images::is_present(&self.engine().await?.docker, self.image(profile)).await }.await.unwrap_or(false)
+    }
+
+    async fn fetch_image(&self, profile: &Profile) -> Result<()> {
+        self.images.fetch(&self.engine().await?.docker, self.image(profile)).await
+    }
+
+    fn has_storage(&self, workspace: &Workspace) -> bool {
+        self.layout(workspace).has(Note::HasVolumes) || self.hosts_folder(workspace).is_some()
+    }
+
+    async fn rest(&self, workspace: &Workspace) {
+        let layout = self.layout(workspace);
+        if async { self.engine().await?.kill(&layout.container(&Purpose::Main), EXIT_WITHIN).await }.await.is_ok() {
+            layout.clear(Note::Awake);
+        }
+    }
+
+    fn read_only_confinement(&self) -> Confinement {
+        let denied = [
+            "changing the workspace and the home in any way",
+            "reaching the workspace's processes",
+            "using credentials",
+        ];
+        let not_denied = ["writing to this container, which is discarded", "the profile's network access"];
+        Confinement {
+            mechanism: "a throwaway container of the profile's image, without packages installed since".to_owned(),
+            denied: denied.map(String::from).into(),
+            not_denied: not_denied.map(String::from).into(),
+        }
+    }
+
+    fn read_only_berths(&self, workspace: &Workspace) -> Vec<JobId> {
+        self.layout(workspace).read_only_jobs()
+    }
+
+    fn discard(&self, workspace: &Workspace, job: &JobId) {
+        let (layout, purpose) = (self.layout(workspace), Purpose::ReadOnly(job.clone()));
+        drop(self.removal(layout.container(&purpose), &layout.link(&purpose)));
+    }
+
+    async fn settle_replacement(&self, workspace: &Workspace, keep: bool) -> Result<()> {
+        let (engine, layout) = (self.engine().await?, self.layout(workspace));
+        let [old, new] =
+            [Purpose::Main, Purpose::Replacement { even_empty: false }].map(|purpose| layout.container(&purpose));
+        if !keep {
+            engine.remove(&new).await?;
+        } else if engine.inspect(&new).await?.is_some() {
+            layout.set(Note::Awake)?;
+            engine.remove(&old).await?;
+            engine.rename(&new, &old).await?;
+        }
+        layout.clear(Note::Replacing);
+        Ok(())
+    }
+
+    async fn describe(&self, workspace: &Workspace) -> Result<JsonObject> {
+        let name = self.layout(workspace).container(&Purpose::Main);
+        let container = self.engine().await?.inspect(&name).await?;
+        let (exists, container) = (container.is_some(), container.unwrap_or_default());
+        let state = container.state.unwrap_or_default();
+        let volumes = container
+            .mounts
+            .into_iter()
+            .flatten()
+            .filter(|mount| !mount.destination.as_ref().is_some_and(|path| path.starts_with("/.toolyard")));
+        let mounts: Vec<_> = volumes.map(|mount| json!({ "Type": mount.typ, "Name": mount.name, "Destination": mount.destination, "RW": mount.rw })).collect();
+        Ok(object! {
+            "name": name,
+            "exists": exists,
+            "id": container.id,
+            "image": container.config.and_then(|config| config.image),
+            "running": state.running == Some(true),
+            "status": state.status.map_or_else(|| "missing".to_owned(), |status| status.to_string()),
+            "startedAt": state.started_at,
+            "mounts": mounts,
+            "hostWorkspacePath": self.hosts_folder(workspace),
+        })
+    }
+
+    async fn inventory(&self) -> Result<Inventory> {
+        let mut inventory =
+            Inventory { workspaces: names_in(&self.settings.data_dir.join(FOLDER)), executors: Vec::new() };
+        for (_, labels) in self.all_of_this_site().await? {
+            inventory
+                .workspaces
+                .extend(labels.get(WORKSPACE_LABEL).and_then(|id| id.parse::<toolyard_proto::WorkspaceId>().ok()));
+            inventory
+                .executors
+                .extend(labels.get(HOLDER_LABEL).and_then(|id| id.parse::<toolyard_proto::ExecutorId>().ok()));
+        }
+        Ok(inventory)
+    }
+
+    async fn remove_orphans(&self, orphans: &Orphans) -> Result<()> {
+        let (engine, data_dir) = (self.engine().await?, &self.settings.data_dir);
+        for id in &orphans.deleted {
+            self.remove_workspace(&id.to_string(), true).await?;
+        }
+        for id in &orphans.unknown {
+            self.remove_workspace(&id.to_string(), false).await?;
+        }
+        let mut in_use = Vec::new();
+        for (container, labels) in self.all_of_this_site().await? {
+            let Some(link) =
+                labels.get(LINK_LABEL).filter(|link| !link.ends_with("/main")).map(|link| data_dir.join(link))
+            else {
+                continue;
+            };
+            let holder = labels.get(HOLDER_LABEL).and_then(|id| id.parse().ok());
+            if link.exists() && !holder.is_some_and(|holder| orphans.lost_executors.contains(&holder)) {
+                in_use.push(link);
+            } else {
+                engine.remove(&container).await?;
+            }
+        }
+        let links = std::fs::read_dir(data_dir.join(THROWAWAYS)).into_iter().flatten().flatten();
+        for link in links.filter(|link| !in_use.contains(&link.path())) {
+            if link.metadata()?.modified()?.elapsed().is_ok_and(|age| age > STARTS_WITHIN) {
+                sys::remove_tree(&link.path())?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn close(&self) {
+        self.removals.close();
+        self.removals.wait().await;
+    }
+}

@@ -1,0 +1,203 @@
+//! The HTTP proxy. `CONNECT` gets a plain tunnel, unless the host has a credential: then TLS ends here, and each
+//! request must be for that host.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::StreamExt;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
+use hyper::ext::ReasonPhrase;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::net::TcpStream;
+use tokio::sync::Mutex;
+use tokio_rustls::rustls::server::Acceptor;
+use toolyard_common::settings::{Host, Network};
+
+use super::Passage;
+use super::mask::Mask;
+use super::rules::{Refusal, Target, Unreached};
+use super::swap::{entries_for, swap};
+use super::upstream::Upstream;
+use crate::backend::ByteStream;
+
+const HELLO_WITHIN: Duration = Duration::from_secs(30);
+const MAX_HEAD_BYTES: usize = 128 << 10;
+
+type Answer = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
+
+pub async fn serve(passage: Arc<Passage>, connection: DuplexStream, with_keys: bool) {
+    let (upstream, tunnel) = (Mutex::new(Upstream::default()), parking_lot::Mutex::new(None));
+    let answer = async |mut request: Request<Incoming>| {
+        let is_tunnel = request.method() == Method::CONNECT;
+        let authority = request.uri().authority().filter(|_| is_tunnel || request.uri().scheme_str() == Some("http"));
+        let authority = authority
+            .map(|authority| authority.as_str().rsplit('@').next().unwrap_or_default().to_owned())
+            .unwrap_or_default();
+        let Some(target) = Target::parse(&authority, if is_tunnel { 443 } else { 80 }) else {
+            return said(StatusCode::BAD_REQUEST, "This is the sandbox's proxy. It takes CONNECT, and http:// URLs.");
+        };
+        let answer = if is_tunnel {
+            passage.rules.connect(&target).await.map(|stream| {
+                *tunnel.lock() = Some((hyper::upgrade::on(&mut request), target.clone(), stream));
+                Answer::default()
+            })
+        } else {
+            request.headers_mut().extend(HeaderValue::try_from(authority).map(|host| (header::HOST, host)));
+            upstream.lock().await.send(&passage, &target, request).await.map(|answer| answer.map(BodyExt::boxed_unsync))
+        };
+        answer.unwrap_or_else(|why| unreached(&passage, &target, why))
+    };
+    let service = service_fn(|request| async { Ok::<_, Infallible>(answer(request).await) });
+    let _ = server().serve_connection(TokioIo::new(connection), service).with_upgrades().await;
+    let tunnel: Option<(OnUpgrade, _, _)> = tunnel.lock().take();
+    if let Some((upgrade, target, stream)) = tunnel
+        && let Ok(sandbox) = upgrade.await
+    {
+        let sandbox = TokioIo::new(sandbox);
+        if with_keys && entries_for(&passage.keys.known(), &target).next().is_some() {
+            intercept(&passage, &target, sandbox, stream).await;
+        } else {
+            let _ = relay(&passage, &target, sandbox, stream).await;
+        }
+    }
+}
+
+fn server() -> http1::Builder {
+    let mut server = http1::Builder::new();
+    server.preserve_header_case(true).auto_date_header(false).max_buf_size(MAX_HEAD_BYTES);
+    server
+}
+
+async fn relay(
+    passage: &Passage,
+    target: &Target,
+    mut sandbox: impl ByteStream,
+    mut host: TcpStream,
+) -> std::io::Result<()> {
+    // An allowed host often shares its address with many that are not.
+    if passage.rules.network() == Network::Allowlist
+        && target.port == 443
+        && let Host::Domain(name) = &target.host
+    {
+        let (hello, asked_for) = tokio::time::timeout(HELLO_WITHIN, read_hello(&mut sandbox)).await??;
+        if !asked_for.is_some_and(|asked| asked.trim_end_matches('.').eq_ignore_ascii_case(name)) {
+            passage.refuse(target, &Refusal::Fronting);
+            return Ok(());
+        }
+        host.write_all(&hello).await?;
+    }
+    tokio::io::copy_bidirectional_with_sizes(&mut sandbox, &mut host, super::PIECE_BYTES, super::PIECE_BYTES)
+        .await
+        .map(drop)
+}
+
+/// The bytes that were read, and the name that they ask for if they are TLS.
+async fn read_hello(sandbox: &mut impl ByteStream) -> std::io::Result<(Vec<u8>, Option<String>)> {
+    let (mut acceptor, mut bytes, mut given) = (Acceptor::default(), Vec::with_capacity(4096), 0);
+    while bytes.len() < MAX_HEAD_BYTES {
+        if given == bytes.len() && sandbox.read_buf(&mut bytes).await? == 0 {
+            return Err(std::io::ErrorKind::UnexpectedEof.into());
+        }
+        given += acceptor.read_tls(&mut &bytes[given..])?;
+        match acceptor.accept() {
+            Ok(None) => {}
+            Ok(Some(accepted)) => return Ok((bytes, accepted.client_hello().server_name().map(String::from))),
+            Err(_) => break,
+        }
+    }
+    Ok((bytes, None))
+}
+
+async fn intercept(passage: &Passage, target: &Target, sandbox: impl ByteStream + 'static, host: TcpStream) {
+    let Ok(acceptor) = passage.egress.authority.acceptor(&target.bare_host()) else { return };
+    let Ok(Ok(sandbox)) = tokio::time::timeout(HELLO_WITHIN, acceptor.accept(sandbox)).await else { return };
+    let upstream = Mutex::new(Upstream::over_tls(host));
+    let service = service_fn(|request| async {
+        let answer = with_credentials(passage, target, &mut *upstream.lock().await, request).await;
+        Ok::<_, Infallible>(answer.unwrap_or_else(|why| unreached(passage, target, why)))
+    });
+    let _ = server().serve_connection(TokioIo::new(sandbox), service).await;
+}
+
+async fn with_credentials(
+    passage: &Passage,
+    target: &Target,
+    upstream: &mut Upstream,
+    mut request: Request<Incoming>,
+) -> Result<Answer, Unreached> {
+    let hosts = request.headers().get_all(header::HOST).iter().map(|host| host.to_str().unwrap_or_default());
+    let named: Vec<_> = hosts.chain(request.uri().authority().map(|authority| authority.as_str())).collect();
+    let is_for_the_host = request.headers().contains_key(header::HOST)
+        && named.iter().all(|host| Target::parse(host, 443).as_ref() == Some(target));
+    if !is_for_the_host {
+        return Err(Unreached::Refused(Refusal::Fronting));
+    }
+    // One would send the request back, and the other lead anywhere.
+    if [Method::TRACE, Method::CONNECT].contains(request.method()) {
+        return Ok(said(StatusCode::METHOD_NOT_ALLOWED, "The sandbox's proxy does not pass this method on."));
+    }
+    let mut secrets = Vec::new();
+    if entries_for(&passage.keys.known(), target).any(|entry| request.headers().contains_key(entry.header.as_str())) {
+        let Some(keyring) = passage.keys.current().await else {
+            return Ok(said(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "Toolyard cannot look up your credentials now. Try again shortly.",
+            ));
+        };
+        secrets.extend(entries_for(&keyring, target).flat_map(|entry| swap(request.headers_mut(), entry)));
+    }
+    if secrets.is_empty() {
+        return Ok(upstream.send(passage, target, request).await?.map(BodyExt::boxed_unsync));
+    }
+    // A secret could not be found in a compressed answer.
+    request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    Ok(masked(upstream.send(passage, target, request).await?, Mask::new(secrets)))
+}
+
+fn masked(answer: Response<Incoming>, mask: Mask) -> Answer {
+    let (mut parts, body) = answer.into_parts();
+    parts.extensions.remove::<ReasonPhrase>();
+    for value in parts.headers.values_mut() {
+        let mut bytes = value.as_bytes().to_vec();
+        mask.apply(&mut bytes);
+        *value = HeaderValue::try_from(bytes).unwrap_or(HeaderValue::from_static(""));
+    }
+    let pieces = futures::stream::unfold(Some((body.into_data_stream(), mask)), async |state| {
+        let (mut body, mut mask) = state?;
+        Some(match body.next().await {
+            Some(piece) => (piece.map(|piece| Frame::data(mask.push(&piece))), Some((body, mask))),
+            None => (Ok(Frame::data(mask.finish())), None),
+        })
+    });
+    Response::from_parts(parts, StreamBody::new(pieces).boxed_unsync())
+}
+
+fn unreached(passage: &Passage, target: &Target, why: Unreached) -> Answer {
+    match why {
+        Unreached::Refused(refusal) => {
+            passage.refuse(target, &refusal);
+            said(StatusCode::FORBIDDEN, &refusal.explain(target))
+        }
+        Unreached::Failed(cause) => said(StatusCode::BAD_GATEWAY, &format!("{target} cannot be reached: {cause}.")),
+    }
+}
+
+/// In the status line too, which is all that some programs show.
+fn said(status: StatusCode, text: &str) -> Answer {
+    let mut answer = Response::new(Full::from(format!("{text}\n")).map_err(|never| match never {}).boxed_unsync());
+    *answer.status_mut() = status;
+    answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    if let Ok(reason) = ReasonPhrase::try_from(text.to_owned()) {
+        answer.extensions_mut().insert(reason);
+    }
+    answer
+}

@@ -1,0 +1,50 @@
+//! Removes the sandboxes that nothing will use again. Only what the job service or the bus says for certain counts.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use toolyard_common::bus::BusError;
+use toolyard_proto::subjects::Executor;
+use toolyard_proto::v1::{Empty, WorkspaceIds};
+
+use crate::Worker;
+use crate::backend::{Isolation, Orphans};
+
+pub async fn keep_removing(worker: Arc<Worker>) {
+    let mut reported = BTreeSet::new();
+    loop {
+        for isolation in worker.backends.isolations() {
+            match remove(&worker, isolation).await {
+                Ok(orphans) => {
+                    for workspace in orphans.unknown.into_iter().filter(|id| reported.insert(*id)) {
+                        tracing::warn!(%workspace, "the database does not know this workspace; its volumes are kept");
+                    }
+                }
+                Err(error) => tracing::debug!("orphans stay for now: {error:#}"),
+            }
+        }
+        tokio::time::sleep(worker.settings.maintenance).await;
+    }
+}
+
+async fn remove(worker: &Worker, isolation: &dyn Isolation) -> Result<Orphans> {
+    // Before the question, so that a workspace made meanwhile is not among them.
+    let inventory = isolation.inventory().await?;
+    let found = BTreeSet::from_iter(inventory.workspaces);
+    let question = WorkspaceIds { ids: found.iter().map(ToString::to_string).collect() };
+    let census = worker.bus.request(worker.jobs().census(), &question).await?;
+    let not_living = found.into_iter().filter(|id| !census.living.contains(&id.to_string()));
+    let (deleted, unknown) = not_living.partition(|id| census.deleted.contains(&id.to_string()));
+    let mut orphans = Orphans { deleted, unknown, lost_executors: Vec::new() };
+    for executor in BTreeSet::from_iter(inventory.executors).into_iter().filter(|id| *id != worker.id) {
+        let answer = worker
+            .bus
+            .request_within(Duration::from_secs(1), Executor(&worker.site.id, executor).ping(), &Empty {})
+            .await;
+        orphans.lost_executors.extend(matches!(answer, Err(BusError::NoResponders)).then_some(executor));
+    }
+    isolation.remove_orphans(&orphans).await?;
+    Ok(orphans)
+}

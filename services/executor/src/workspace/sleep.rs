@@ -1,0 +1,92 @@
+//! When a sandboxed workspace counts as idle, and putting it to sleep.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use toolyard_catalog::excerpt;
+
+use super::Workspace;
+use crate::backend::Purpose;
+use crate::link::Link;
+
+/// The calls in progress, and when the last one ended.
+pub struct Activity(Mutex<(usize, Instant)>);
+
+impl Default for Activity {
+    fn default() -> Self {
+        Self(Mutex::new((0, Instant::now())))
+    }
+}
+
+pub struct Active<'a>(&'a Activity);
+
+impl Activity {
+    pub fn begin(&self) -> Active<'_> {
+        self.0.lock().0 += 1;
+        Active(self)
+    }
+
+    pub fn touch(&self) {
+        self.0.lock().1 = Instant::now();
+    }
+}
+
+impl Drop for Active<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.0.lock();
+        *state = (state.0 - 1, Instant::now());
+    }
+}
+
+impl Workspace {
+    /// Background processes that commands left do not count.
+    pub fn is_idle_for(&self, time: Duration) -> bool {
+        let (calls, last) = *self.activity.0.lock();
+        calls == 0 && last.elapsed() >= time && self.tracked.lock().is_empty()
+    }
+
+    /// Whether another executor could take it over with no call or connection broken.
+    pub fn is_movable(&self) -> bool {
+        self.passage.as_ref().is_some_and(|passage| passage.is_quiet())
+            && !self.used.load(Ordering::Relaxed)
+            && self.is_idle_for(Duration::ZERO)
+            && self.main.link.try_lock().is_ok()
+    }
+
+    /// True if it is asleep now. With `idle_for`, only if it has been idle so long; with `force`, even if its runner
+    /// does not agree.
+    pub async fn sleep(&self, idle_for: Option<Duration>, force: bool) -> bool {
+        let (Ok(runtime), Some(isolation)) = (self.runtime(), self.isolation()) else { return false };
+        let mut current = self.main.link.lock().await;
+        if !runtime.backend.needs_attention(&self.facts).await {
+            return true;
+        }
+        if idle_for.is_some_and(|time| !self.is_idle_for(time)) {
+            return false;
+        }
+        let ask = async {
+            let answer = self.unless_hung(&Purpose::Main, current.as_ref()?.client().sleep(self.fenced())).await;
+            answer?.ok().map(|reply| reply.get_ref().retired)
+        };
+        match (ask.await, force) {
+            (Some(true), _) => {}
+            (_, true) => self.stop_berth(&Purpose::Main).await,
+            (_, false) => return false,
+        }
+        *current = None;
+        isolation.rest(&self.facts).await;
+        true
+    }
+
+    pub(super) fn woke(&self, link: &Link) {
+        self.seen.woke();
+        let ended: Vec<_> = link.info.ended_by_sleep.iter().take(10).map(|line| excerpt(line, 100)).collect();
+        if !ended.is_empty() {
+            self.add_notice(format!(
+                "The workspace had been stopped, which ended these background processes: {ended:?}. One that is started \
+                 by devbox_exec_start keeps it awake."
+            ));
+        }
+    }
+}
