@@ -2,6 +2,7 @@
 //! and runs this; arguments name the benchmarks to run. It exits with 1 if a target is missed.
 #![expect(clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
+mod containers;
 mod flood;
 mod identity;
 mod jobs;
@@ -29,6 +30,10 @@ async fn main() -> ExitCode {
     }
     if is_wanted("history") {
         jobs::history(&mut report).await;
+    }
+    // Only by name: it runs in the rig's network namespace, with the engine as every server's back end.
+    if names == ["containers"] {
+        containers::run(&mut report).await;
     }
     assert!(report.targets > 0, "no benchmark has such a name");
     println!("\n{} of {} targets met", report.targets - report.missed, report.targets);

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds Toolyard for release and measures it. Arguments name the benchmarks; with none, all run.
+# Builds Toolyard for release and measures it. Arguments name the benchmarks; with none, all run but
+# `containers`, which needs root and runs alone.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cd "$root"
@@ -11,5 +12,10 @@ install_missing python3:python3 venv:python3-venv npm:npm
 export TOOLYARD_E2E_ROOT=$root
 export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
 e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
-cargo build --locked --release --workspace --bins --examples
-exec "${CARGO_TARGET_DIR:-target}/release/examples/bench" "$@"
+cargo build --locked --release --workspace --bins --example bench
+bench=${CARGO_TARGET_DIR:-target}/release/examples/bench
+if [ "$*" = containers ]; then
+  deploy/build-runner.sh --release
+  exec e2e/rig/engines.sh env TOOLYARD_E2E_BACKEND=docker "$bench" containers
+fi
+exec "$bench" "$@"

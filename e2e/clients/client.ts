@@ -20,6 +20,8 @@ interface Example {
   arguments: Json;
   /** The code that the call must fail with. Without it, the call must succeed. */
   error?: string;
+  /** What it would take for the call to succeed, if the tool has no example that does. */
+  needs?: string;
 }
 
 const MODULE = `def mean(values):

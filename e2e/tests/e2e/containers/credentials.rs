@@ -20,7 +20,9 @@ async fn start(settings: &[(&str, &str)]) -> (Forge, Fleet) {
         forge.allow_private()
     );
     fs::write(folder.join("toolyard.toml"), forge.profile(&code)).unwrap();
-    let fleet = Fleet::start_in(folder, &[&engine.settings()[..], &forge.settings(), settings].concat()).await;
+    let plain_too = [("TOOLYARD_EGRESS_ALLOW", forge.git.as_str())];
+    let fleet =
+        Fleet::start_in(folder, &[&engine.settings()[..], &forge.settings(), &plain_too, settings].concat()).await;
     (forge, fleet)
 }
 

@@ -124,13 +124,11 @@ os.system("curl -sf https://{other}/hello")"#,
         assert!(answer.summary().contains("only private addresses"), "{}", answer.summary());
     }
     assert!(watched.accept().is_err(), "a refused address was connected to");
+    let files = "/proc/[0-9]*/environ /proc/[0-9]*/cmdline /.toolyard/state/*";
     let found = bob
-        .as_root("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline /.toolyard/state/* 2>/dev/null | tr '\\0' ' '")
+        .as_root(&format!(
+            "grep -ahos -E 'state-di[r]|nats:/[/]|postgres:/[/]|fleets-toke[n]|PRIVATE KE[Y]' {files}; true"
+        ))
         .await;
-    assert!(
-        found.stdout().contains("--state-dir")
-            && !["nats://", "postgres://", Fleet::TOKEN, "PRIVATE KEY"]
-                .iter()
-                .any(|secret| found.stdout().contains(secret))
-    );
+    assert_eq!(found.stdout(), "state-dir\n", "only the runner's own argument");
 }

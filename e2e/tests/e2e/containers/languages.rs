@@ -107,11 +107,7 @@ int main() {
 };
 
 async fn every_ending(Language { name, program, broken, complaint }: Language) {
-    // Go's sandboxes share nothing, so each compiles what the program imports; the rig's two cores get a part of that.
-    let prepare = if name == "go" { "prepare = 'go build fmt bytes math/rand'" } else { "" };
-    let toml = format!(
-        "[code]\nmax_artifacts = '1mb'\ntimeout = '12s'\n[languages.{name}]\nimage = 'toolyard-test/toolbox'\nwarm = 0\n{prepare}"
-    );
+    let toml = format!("[code]\nmax_artifacts = '1mb'\n[languages.{name}]\nimage = 'toolyard-test/toolbox'\nwarm = 0");
     let server = Server::configured(&toml, &[("TOOLYARD_DETACH_SECONDS", "0")]).await;
     let input = BASE64_STANDARD.encode(archive(&[("in.txt", tar::EntryType::Regular, 0o600, "hello, ")]));
     let run = async |stdin: &str| {

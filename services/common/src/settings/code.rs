@@ -56,7 +56,7 @@ pub struct Language {
     enabled: Option<bool>,
     pub image: Option<String>,
     pub file: Option<String>,
-    /// Runs before the sandbox is given any code, and outside the time limit.
+    /// Runs once, outside the time limit. What it leaves in `/tmp` is copied into every sandbox.
     pub prepare: Option<String>,
     pub build: Option<String>,
     pub run: Option<String>,

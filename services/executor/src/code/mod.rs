@@ -99,7 +99,7 @@ pub async fn run(worker: &Arc<Worker>, call: &ToolCall) -> Result<Reply, Failure
             .await?;
         Ok(sandbox)
     };
-    let slow = "The sandbox was not ready in time, as while its image is pulled. Nothing was run; try again shortly.";
+    let slow = "The sandbox was not ready in time, as while its image is pulled or its language prepared. Nothing was run; try again shortly.";
     let sandbox = timeout(ready_by.saturating_sub(began.elapsed()), make_ready).await;
     let sandbox: Throwaway = match sandbox.unwrap_or_else(|_| Err(Failure::new(Code::WorkspaceStarting, slow))) {
         Ok(sandbox) => sandbox,

@@ -5,18 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use bytes::Bytes;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use toolyard_common::settings::Language;
-use toolyard_proto::v1::{CommandSpec, Fenced, Keep, OutputShape};
+use toolyard_proto::v1::{CommandSpec, Fenced, Keep, OutputShape, TreeRequest, TreeTarget};
 
 use crate::Worker;
 use crate::backend::Runtime;
 use crate::link::script_failure;
 use crate::throwaway::Throwaway;
 
-const PREPARE_SECONDS: u32 = 300;
+const PREPARE_SECONDS: u32 = 600;
+const SCRATCH: &str = "/tmp";
 
 /// A runner that hears nothing for a minute exits, which is what removes the pool of an executor that was killed.
 const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(15);
@@ -30,13 +32,22 @@ pub struct Pool {
     pub runtime: Runtime,
     ready: Mutex<VecDeque<Throwaway>>,
     wanted: Notify,
+    /// What `prepare` left in `/tmp`, in a sandbox that ran nothing else.
+    prepared: tokio::sync::Mutex<Option<Bytes>>,
 }
 
 impl Pool {
     pub fn new(name: String, language: Language, mut runtime: Runtime) -> Self {
         runtime.profile.image = language.image.clone().or(runtime.profile.image);
         runtime.profile.env.extend(language.env.clone());
-        Self { name, language, runtime, ready: Mutex::default(), wanted: Notify::new() }
+        Self {
+            name,
+            language,
+            runtime,
+            ready: Mutex::default(),
+            wanted: Notify::new(),
+            prepared: tokio::sync::Mutex::default(),
+        }
     }
 
     pub fn take(&self) -> Option<Throwaway> {
@@ -53,16 +64,40 @@ impl Pool {
         self.ready.lock().clear();
     }
 
-    pub async fn make(&self, worker: &Worker) -> Result<Throwaway> {
-        let sandbox = Throwaway::acquire(worker, &self.runtime).await?;
-        // With nothing to prepare this still reads the login profile, which the run then need not.
-        let shell_line = self.language.prepare.clone().unwrap_or_else(|| ":".to_owned());
-        let spec = CommandSpec { shell_line, timeout_seconds: PREPARE_SECONDS, ..CommandSpec::default() };
-        let prepared = sandbox.run(spec, OutputShape { keep: Keep::Tail.into(), max_chars: 500, max_lines: 0 }).await;
-        if let Some(cause) = script_failure(&prepared.map_err(|failure| anyhow!(failure.message))?) {
-            bail!("preparing it failed with {cause}");
+    pub async fn make(self: &Arc<Self>, worker: &Arc<Worker>) -> Result<Throwaway> {
+        let mut prepared = None;
+        // On a host, /tmp is shared anyway.
+        if self.language.prepare.is_some() && self.runtime.backend.isolation().is_some() {
+            // In a task of its own, since it can take longer than a caller waits.
+            let ((answer, answered), pool, owner) = (tokio::sync::oneshot::channel(), self.clone(), worker.clone());
+            worker.background.spawn_until_stopping(async move { _ = answer.send(pool.prepare_once(&owner).await) });
+            prepared = Some(answered.await??);
         }
+        let sandbox = Throwaway::acquire(worker, &self.runtime).await?;
+        if let Some(archive) = prepared {
+            let target = TreeTarget { folder: SCRATCH.to_owned(), max_bytes: u64::MAX, ..TreeTarget::default() };
+            sandbox.link.put_tree(target, archive).await.map_err(|failure| anyhow!(failure.message))?;
+        }
+        // This reads the login profile, which the run then need not.
+        run_script(&sandbox, ":").await?;
         Ok(sandbox)
+    }
+
+    async fn prepare_once(&self, worker: &Worker) -> Result<Bytes> {
+        let mut prepared = self.prepared.lock().await;
+        if let Some(archive) = &*prepared {
+            return Ok(archive.clone());
+        }
+        let (sandbox, room) = (Throwaway::acquire(worker, &self.runtime).await?, self.runtime.profile.scratch());
+        run_script(&sandbox, self.language.prepare.as_deref().unwrap_or_default()).await?;
+        let request = TreeRequest {
+            folder: SCRATCH.to_owned(),
+            max_bytes: room,
+            max_unpacked_bytes: room * 2,
+            ..TreeRequest::default()
+        };
+        let (archive, _) = sandbox.link.get_tree(request).await.map_err(|failure| anyhow!(failure.message))?;
+        Ok(prepared.insert(archive.into()).clone())
     }
 
     /// A language whose image is not there is left until someone asks for it.
@@ -100,5 +135,14 @@ impl Pool {
             let greetings = links.into_iter().map(async |(mut client, epoch)| client.survey(Fenced { epoch }).await);
             let _ = tokio::time::timeout(KEEP_ALIVE_EVERY, join_all(greetings)).await;
         }
+    }
+}
+
+async fn run_script(sandbox: &Throwaway, line: &str) -> Result<()> {
+    let spec = CommandSpec { shell_line: line.to_owned(), timeout_seconds: PREPARE_SECONDS, ..CommandSpec::default() };
+    let ran = sandbox.run(spec, OutputShape { keep: Keep::Tail.into(), max_chars: 500, max_lines: 0 }).await;
+    match script_failure(&ran.map_err(|failure| anyhow!(failure.message))?) {
+        Some(cause) => bail!("preparing it failed with {cause}"),
+        None => Ok(()),
     }
 }

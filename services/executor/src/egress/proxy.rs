@@ -51,7 +51,9 @@ pub async fn serve(passage: Arc<Passage>, connection: DuplexStream, with_keys: b
                 Answer::default()
             })
         } else {
-            request.headers_mut().extend(HeaderValue::try_from(authority).map(|host| (header::HOST, host)));
+            request
+                .headers_mut()
+                .insert(header::HOST, HeaderValue::try_from(authority).unwrap_or(HeaderValue::from_static("")));
             upstream.lock().await.send(&passage, &target, request).await.map(|answer| answer.map(BodyExt::boxed_unsync))
         };
         answer.unwrap_or_else(|why| unreached(&passage, &target, why))
