@@ -20,7 +20,6 @@ x-worker-settings: &worker-settings
   # An executor's host is its own container, which has the engine's socket.
   ENABLE_HOST_EXEC: "false"
   HOST_WORKSPACE_PATH: ""
-  TOOLYARD_DATA_DIR: /data
 
 services:
   secrets:
@@ -77,6 +76,7 @@ services:
       <<: *worker-settings
       DATABASE_URL_FILE: /secrets/gateway-database-url
       NATS_URL_FILE: /secrets/gateway-nats-url
+      TOOLYARD_DATA_DIR: /data
       HOST: 0.0.0.0
       PORT: ${PORT:-8100}
     ports: ["127.0.0.1:${PORT:-8100}:${PORT:-8100}"]
@@ -92,7 +92,8 @@ services:
     depends_on: { jobs: { condition: service_healthy } }
     environment:
       <<: *worker-settings
-      NATS_URL_FILE: /data/nats-url
+      TOOLYARD_DATA_DIR: /site
+      NATS_URL_FILE: /site/nats-url
       TOOLYARD_SITE: compose
       TOOLYARD_HEALTH_LISTEN: 127.0.0.1:8101
       DOCKER_HOST: unix:///run/engine.sock
@@ -104,7 +105,7 @@ services:
       TOOLYARD_GITHUB_CLIENT_ID: ""
       TOOLYARD_GITHUB_CLIENT_SECRET: ""
       TUNNEL_TOKEN: ""
-    volumes: [site:/data, "${ENGINE_SOCKET:-/var/run/docker.sock}:/run/engine.sock", "./config:/config:ro,z"]
+    volumes: [site:/site, "${ENGINE_SOCKET:-/var/run/docker.sock}:/run/engine.sock", "./config:/config:ro,z"]
     networks: [inside, outside]
 
   # The operator's commands: `docker compose run --rm toolyard user list`.

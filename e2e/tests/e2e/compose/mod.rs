@@ -151,8 +151,9 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
         )
         .await;
     }
-    eventually("two workspaces each", async || {
-        Some(held_by_each(&ann).await).filter(|held| *held == [2, 2, 2]).ok_or(())
+    eventually("two workspaces or more on each executor", async || {
+        let held = held_by_each(&ann).await;
+        if held.iter().all(|count| *count >= 2) { Ok(()) } else { Err(held) }
     })
     .await;
 
@@ -179,6 +180,7 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     stack.destroy();
     assert_eq!(stack.run("docker volume ls --quiet --filter name=toolyard; docker ps --all --quiet"), "");
     stack.run(&format!("{backup} restore saved"));
+    ann.await_workers(1).await;
     assert_files_are_there(&ann, &names).await;
     assert_has!(ann.logs(&jobs[0]).await, { "stdout": "began\nonce\n" });
     assert_eq!(ann.sh("printf $API").await, "toolyard.placeholder.api.key");

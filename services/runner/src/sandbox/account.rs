@@ -62,4 +62,6 @@ fn id_of(file: &str, name: &str) -> Result<u32> {
 fn append(path: &str, text: &str, row: &str) {
     let gap = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
     let _ = fs::File::options().create(true).append(true).open(path).and_then(|mut file| writeln!(file, "{gap}{row}"));
+    // Where the image has no such file, Podman makes one that only root can read.
+    let _ = sys::set_mode(path.as_ref(), 0o644);
 }

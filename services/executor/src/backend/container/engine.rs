@@ -10,6 +10,8 @@ use bollard::models::*;
 use bollard::query_parameters::*;
 use bollard::{API_DEFAULT_VERSION, Docker};
 use futures::StreamExt;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 use toolyard_catalog::excerpt;
 use toolyard_common::lifecycle::Backoff;
 use toolyard_common::settings::{Profile, Settings};
@@ -76,7 +78,9 @@ impl Engine {
     }
 
     pub async fn inspect(&self, name: &str) -> Result<Option<ContainerInspectResponse>> {
-        found(self.docker.inspect_container(name, None).await)
+        found(mended(self.docker.inspect_container(name, None).await, |container| {
+            mend_state(&mut container["State"]["Status"])
+        }))
     }
 
     pub async fn is_running(&self, name: &str) -> Result<bool> {
@@ -164,7 +168,9 @@ impl Engine {
             filters: Some([("label".to_owned(), wanted)].into()),
             ..Default::default()
         };
-        let listed = self.docker.list_containers(Some(options)).await.map_err(plain)?;
+        let mend =
+            |all: &mut Value| all.as_array_mut().into_iter().flatten().for_each(|one| mend_state(&mut one["State"]));
+        let listed = mended(self.docker.list_containers(Some(options)).await, mend).map_err(plain)?;
         let listed = listed.into_iter().filter_map(|container| container.id.zip(container.labels));
         // These get removed, so the engine's idea of the filter is not relied on.
         Ok(listed.filter(|(_, has)| labels.iter().all(|(name, value)| has.get(name) == Some(value))).collect())
@@ -173,6 +179,23 @@ impl Engine {
 
 pub fn is_running(container: &ContainerInspectResponse) -> bool {
     container.state.as_ref().is_some_and(|state| state.running == Some(true))
+}
+
+/// Reads an answer again that did not fit Docker's schema, once `mend` has been at it.
+fn mended<T: DeserializeOwned>(answer: Result<T, Error>, mend: impl FnOnce(&mut Value)) -> Result<T, Error> {
+    let Err(Error::JsonDataError { contents, .. }) = &answer else { return answer };
+    let mut json = serde_json::from_str(contents)?;
+    mend(&mut json);
+    serde_json::from_value(json).or(answer)
+}
+
+/// Podman has states of its own.
+fn mend_state(state: &mut Value) {
+    match state.as_str() {
+        Some("stopped") => *state = "exited".into(),
+        Some("configured" | "initialized" | "unknown") => *state = "created".into(),
+        _ => {}
+    }
 }
 
 pub fn found<T>(answer: Result<T, Error>) -> Result<Option<T>> {
@@ -188,6 +211,7 @@ pub fn plain(error: Error) -> anyhow::Error {
         Error::DockerResponseServerError { message, .. } | Error::DockerStreamError { error: message } => {
             anyhow!(excerpt(message.trim(), 500))
         }
+        Error::JsonDataError { message, .. } => anyhow!("the engine's answer is not understood ({message})"),
         error => anyhow!("the engine does not answer ({})", anyhow!(error).root_cause()),
     }
 }
