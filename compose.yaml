@@ -46,7 +46,8 @@ services:
   nats:
     image: ${NATS_IMAGE:-nats:2.11-alpine}
     restart: unless-stopped
-    depends_on: { secrets: { condition: service_completed_successfully } }
+    # A new version can bring new permissions.
+    depends_on: { secrets: { condition: service_completed_successfully, restart: true } }
     command: [nats-server, --config, /secrets/nats-users/users.conf, --http_port, "8222"]
     volumes: [secrets:/secrets:ro]
     networks: [inside]

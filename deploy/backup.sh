@@ -37,7 +37,10 @@ find_stack() {
 
 pack() {
   # 1 means that a file changed while it was read, as they do in a workspace that is in use.
-  in_volume "$1" tar --create --gzip --sparse --numeric-owner --warning=no-file-ignored "${@:3}" . > "$2" < /dev/null || [ $? = 1 ]
+  # shellcheck disable=SC2016
+  in_volume "$1" sh -c 'tar "$@"; [ $? -le 1 ]' tar --create --gzip --sparse --numeric-owner \
+    --warning=no-file-ignored "${@:3}" . > "$2" < /dev/null
+  gzip --test "$2"
 }
 
 unpack() {
@@ -52,7 +55,8 @@ save() {
   compose exec -T postgres pg_dump --username toolyard --format custom toolyard > "$folder/database.dump"
   for name in "${own_volumes[@]}"; do
     pack "${project}_$name" "$folder/$name.tar.gz" --exclude=./site/log-reserve --exclude='./containers/kit' \
-      --exclude='./containers/throwaway' --exclude='./containers/*/read-only' --exclude='./containers/*/awake'
+      --exclude='./containers/throwaway' --exclude='./containers/*/read-only' --exclude='./containers/*/awake' \
+      --exclude='./containers/*/last-seen'
   done
   store=$(in_volume "${project}_site" cat site/fingerprint < /dev/null)
   for volume in $(docker volume ls --quiet --filter "label=toolyard.store=$store"); do
@@ -91,6 +95,8 @@ restore() {
   compose up --detach --wait postgres
   compose exec -T postgres pg_restore --username toolyard --dbname toolyard --single-transaction < "$folder/database.dump"
   compose up --detach --wait
+  # It may have been drained for the backup.
+  compose run --rm -T toolyard site resume compose < /dev/null
   echo "Restored from $folder."
 }
 

@@ -16,6 +16,8 @@ CREATE TABLE credentials (
     -- For a token that is renewed, and the claim of the one gateway that is doing so.
     expires_at     timestamptz,
     renewing_until timestamptz,
+    -- The claim then stands as a pause before the next attempt.
+    renewal_failed boolean NOT NULL DEFAULT false,
     updated_at     timestamptz NOT NULL DEFAULT now(),
     CHECK ((principal IS NULL) <> (role IS NULL))
 );

@@ -4,7 +4,7 @@
 
 import { spawn } from "node:child_process";
 import { createHash, randomUUID } from "node:crypto";
-import { readFileSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
 import { readFile } from "node:fs/promises";
 import { createServer as createPlainServer, type IncomingMessage, type ServerResponse } from "node:http";
 import { createServer } from "node:https";
@@ -74,6 +74,7 @@ async function serve(request: IncomingMessage, response: ServerResponse): Promis
     const location = `${query.get("redirect_uri")}?${new URLSearchParams({ code, state: query.get("state") ?? "" })}`;
     return void response.writeHead(302, { location }).end();
   }
+  if (path === "/login/oauth/access_token" && existsSync(join(folder, "outage"))) return json(response, 502, {});
   if (path === "/login/oauth/access_token") return json(response, 200, exchange(new URLSearchParams(await text(request))));
   if (path === "/api/v3/user" || path.includes(".git/")) {
     if (!login) return void response.writeHead(401, { "www-authenticate": 'Basic realm="forge"' }).end();

@@ -52,7 +52,8 @@ start_docker() {
 
 # crun refuses hybrid cgroups, and Podman's default limits can be above the machine's.
 printf '[containers]\ndefault_ulimits = ["nofile=%s:%s", "nproc=%s:%s"]\n' 4096 4096 4096 4096 > "$run/containers.conf"
-podman=(env CONTAINERS_CONF="$run/containers.conf" podman --root "$store/podman" --runroot "$store/podman-run"
+# Its monitor writes to the current folder when memory runs out.
+podman=(env --chdir "$run" CONTAINERS_CONF="$run/containers.conf" podman --root "$store/podman" --runroot "$store/podman-run"
   --tmpdir "$store/podman-tmp" --storage-driver overlay --runtime runc --cgroup-manager cgroupfs --events-backend none)
 
 stop_daemons() {

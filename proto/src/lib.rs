@@ -39,6 +39,10 @@ pub mod runner_dir {
 /// Where programs in a sandbox find the proxy, which is the runner's end of the tunnel.
 pub const PROXY_ADDRESS: &str = "127.0.0.1:18080";
 
+/// What an engine stops a sandbox's runner with: SIGRTMIN+3, as for systemd. A first process gets only the signals that
+/// it handles, and one that handled SIGTERM would be ended by an agent's `pkill -f dev`.
+pub const SANDBOX_STOP_SIGNAL: i32 = 37;
+
 /// How much of one gRPC stream may be on its way. A connection's own window is larger than all of its streams'
 /// together, so a stalled download holds up no other call.
 pub const STREAM_WINDOW_BYTES: u32 = 256 << 10;

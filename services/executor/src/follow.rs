@@ -19,6 +19,7 @@ use toolyard_proto::{JobId, millis, unix_ms};
 
 use crate::Worker;
 use crate::admission::{Lane, Permit};
+use crate::backend::Purpose;
 use crate::link::Link;
 use crate::workspace::{Dock, Workspace};
 
@@ -149,10 +150,26 @@ impl Follower {
     fn spawn(mut self, lane: Lane) {
         let (worker, workspace) = (self.worker.clone(), self.tracked.workspace.clone());
         let (tracking, admission) = (self.tracked.tracking.clone(), worker.admission.clone());
+        let (is_queued, owner, class) = (tracking.phase() == JobPhase::Queued, workspace.owner(), self.class);
+        let must_start = workspace.isolation().is_some()
+            && tracking.dock.purpose == Purpose::Main
+            && tracking.dock.open_link().is_none();
         // Before the task is spawned, so that jobs join the queue in the order of their notices.
-        let slot =
-            (tracking.phase() == JobPhase::Queued).then(|| admission.acquire(workspace.owner(), self.class, lane));
+        let mut slot = (is_queued && !must_start).then(|| admission.acquire(owner, class, lane));
         worker.spawn_for(&workspace, async move {
+            if is_queued && must_start {
+                if let Err(outcome) = self.await_workspace().await {
+                    if self.tracked.workspace.lost.is_cancelled() {
+                        return;
+                    }
+                    let mut backoff = Backoff::up_to(Duration::from_millis(500));
+                    while self.end_unstarted(outcome.clone()).await.is_err() {
+                        backoff.pause().await;
+                    }
+                    return;
+                }
+                slot = Some(admission.acquire(owner, class, lane));
+            }
             if let Some(slot) = slot {
                 tokio::select! {
                     biased;
@@ -166,6 +183,18 @@ impl Follower {
             self.permit.get_or_insert_with(|| admission.take(self.tracked.workspace.owner(), self.class));
             self.run().await;
         });
+    }
+
+    /// A sandbox can take minutes to start. Meanwhile the job holds no slot, and can be cancelled.
+    async fn await_workspace(&self) -> Result<(), Outcome> {
+        let tracking = &self.tracked.tracking;
+        tokio::select! {
+            biased;
+            () = tracking.passes(JobPhase::Queued) => {
+                if tracking.phase() == JobPhase::CancelRequested { Err(cancelled_unstarted()) } else { Ok(()) }
+            }
+            link = self.tracked.workspace.link() => link.map(drop).map_err(|failure| failure.outcome(Ending::NotStarted)),
+        }
     }
 
     async fn run(mut self) {
@@ -202,9 +231,7 @@ impl Follower {
         tracking.learn(progress.phase());
         let mut if_unknown = match (tracking.phase(), startable) {
             (JobPhase::Running, Some(spec)) => self.start(link, spec, start_by).await?,
-            (_, Some(_)) => {
-                Some(Failure::new(Code::Cancelled, "Cancelled before it started.").outcome(Ending::Cancelled))
-            }
+            (_, Some(_)) => Some(cancelled_unstarted()),
             (_, None) => None,
         };
         let (mut wait, mut has_cancelled) = (FIRST_REPORT_WITHIN, false);
@@ -315,12 +342,13 @@ impl Follower {
             // The next sync brings it back if it is still unfinished.
             return Ok(());
         }
+        self.end_unstarted(failure.outcome(Ending::NotStarted)).await
+    }
+
+    async fn end_unstarted(&mut self, outcome: Outcome) -> Result<(), Again> {
         // No runner has this store id, so a job that is first claimed under it never starts.
         match self.claim(&RunnerInfo { store_id: "none".to_owned(), ..RunnerInfo::default() }).await? {
-            (_, Some(_)) => self
-                .report(ReadReply { outcome: Some(failure.outcome(Ending::NotStarted)), ..ReadReply::default() })
-                .await
-                .map(drop),
+            (_, Some(_)) => self.report(ReadReply { outcome: Some(outcome), ..ReadReply::default() }).await.map(drop),
             (_, None) => Ok(()),
         }
     }
@@ -343,6 +371,10 @@ impl Follower {
         }
         Again
     }
+}
+
+fn cancelled_unstarted() -> Outcome {
+    Failure::new(Code::Cancelled, "Cancelled before it started.").outcome(Ending::Cancelled)
 }
 
 fn record_lost() -> Outcome {

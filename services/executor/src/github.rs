@@ -23,7 +23,7 @@ async fn with_author(worker: &Worker, workspace: &Workspace, command: &str) -> R
 /// A sandbox uses its owner's linked account. A workspace on the host uses whatever the worker's user has.
 pub async fn status(worker: &Worker, workspace: &Workspace) -> Result<Reply, Failure> {
     if workspace.isolation().is_some() {
-        return Ok(Reply::new("", object! { "owner": workspace.owner().to_string() }));
+        return Ok(Reply::new("", object! { "sandboxed": true }));
     }
     let [said, name, email] = with_author(worker, workspace, "gh auth status 2>&1 | grep -v 'Token:'").await?;
     let summary = "This workspace is on the host, so git and gh use the login of the worker's user.";

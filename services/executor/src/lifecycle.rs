@@ -8,7 +8,6 @@ use toolyard_catalog::args::Forcible;
 use toolyard_catalog::{Code, Failure, Reply, ToolId, arguments_of, object};
 use toolyard_proto::v1::{DeleteWorkspace, JobRequest, ToolCall};
 
-use crate::backend::Purpose;
 use crate::calls::WAIT_FOR_A_START;
 use crate::follow::Tracking;
 use crate::workspace::{Workspace, not_held};
@@ -31,18 +30,34 @@ pub async fn control(
     if tool != ToolId::Start {
         worker.policy.allow_change(workspace)?;
         force = arguments_of::<Forcible>(call)?.force;
+        let last_seen = if tool == ToolId::Stop && is_sandbox && !force {
+            worker.look_inside_if_awake(workspace).await
+        } else {
+            None
+        };
         cancelled = stop(workspace, force).await?;
+        workspace
+            .isolation()
+            .zip(last_seen)
+            .inspect(|(isolation, report)| isolation.keep_report(&workspace.facts, report));
     }
     let patience = call.patience().map_or(Duration::MAX, |patience| patience.saturating_sub(began.elapsed()));
+    let begins_empty = match workspace.isolation().filter(|_| force && tool == ToolId::Recreate) {
+        Some(isolation) => isolation.has_lost_storage(&workspace.facts).await,
+        None => false,
+    };
     match tool {
         ToolId::Stop => {}
-        ToolId::Recreate if is_sandbox => replace(worker, workspace, force, patience).await?,
+        ToolId::Recreate if is_sandbox => replace(worker, workspace, begins_empty, patience).await?,
         _ => drop(workspace.link_within(if is_sandbox { patience } else { Duration::MAX }).await?),
     }
     let (action, done) = match tool {
         ToolId::Start => ("start", "is running"),
         ToolId::Stop => ("stop", "has no work running. Its files are kept, and the next call starts it again"),
         ToolId::Restart => ("restart", "was restarted, and its files are kept"),
+        _ if begins_empty => {
+            ("recreate", "has a new container. Its folder or its home had been lost, and is now empty")
+        }
         _ if is_sandbox => {
             ("recreate", "has a new container. Its files and home are kept, and installed packages are gone")
         }
@@ -145,8 +160,14 @@ async fn end_work(workspace: &Workspace, force: bool) -> Result<Vec<String>, Fai
     work.iter().for_each(|(_, tracking)| tracking.cancel());
     let cancel = async |(job_id, tracking): &(String, Arc<Tracking>)| {
         let tell_the_runner = async {
-            if let Ok(link) = workspace.link_at(&tracking.dock).await {
-                let _ = link.client().cancel(JobRequest { epoch: workspace.hold.epoch, job_id: job_id.clone() }).await;
+            loop {
+                if let Some(link) = tracking.dock.open_link() {
+                    break link
+                        .client()
+                        .cancel(JobRequest { epoch: workspace.hold.epoch, job_id: job_id.clone() })
+                        .await;
+                }
+                tokio::time::sleep(Duration::from_millis(20)).await;
             }
         };
         tracking.done.run_until_cancelled(tell_the_runner).await;
@@ -160,11 +181,7 @@ async fn end_work(workspace: &Workspace, force: bool) -> Result<Vec<String>, Fai
 
 async fn end_processes(workspace: &Workspace) -> Result<(), Failure> {
     if workspace.isolation().is_some() {
-        // A start that is under way has the lock, and would keep it for as long as its set-up script runs.
-        if workspace.main.open_link().is_none() {
-            workspace.stop_berth(&Purpose::Main).await;
-        }
-        workspace.sleep(None, true).await;
+        workspace.stop_by_force().await;
         return Ok(());
     }
     // A runner that follows a killed one ends all that the killed one started.

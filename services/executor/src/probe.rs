@@ -25,8 +25,8 @@ const SIZE_WITH_HOME: &str = "du -skxc . ~ 2>/dev/null | tail -n 1";
 /// Four fields for each repository, each ended by NUL. Shallow ones come first, so that they are there even if
 /// time runs out. A stash counts as dirty, and so does a repository on which git fails.
 const REPOSITORIES: &str = r#"
-search() { find . "$@" \( -name node_modules -o -name .venv -o -name .cache \) -prune -o -name .git -print -prune; }
-{ search -maxdepth 3 | sort; search | grep '/.*/.*/.*/'; } 2>/dev/null | while IFS= read -r dot; do (
+search() { find "$@" \( -name node_modules -o -name .venv -o -name .cache \) -prune -o -name .git -print -prune; }
+{ search . -maxdepth 3 | sort; search . | grep '/.*/.*/.*/'; [ -z "$own_home" ] || search ~/*; } 2>/dev/null | while IFS= read -r dot; do (
     cd "${dot%/.git}" || exit
     printf '%s\0' "${dot%/.git}" "$(git symbolic-ref -q --short HEAD)" \
         "$({ git -c core.fsmonitor=false status --porcelain -unormal || echo x; git stash list; } | head -c 1)" \
@@ -51,8 +51,6 @@ struct Seen {
     /// Something may have written since the last measurement.
     may_have_changed: bool,
     versions: Option<(Instant, Vec<String>)>,
-    /// From just before it went to sleep, and so true until it wakes.
-    asleep: Option<WorkspaceReport>,
 }
 
 impl Sightings {
@@ -68,25 +66,19 @@ impl Sightings {
         self.0.lock().may_have_changed = true;
     }
 
-    pub fn woke(&self) {
-        self.0.lock().asleep = None;
-    }
-
     pub fn replaced(&self) {
         self.0.lock().versions = None;
     }
 }
 
 impl Worker {
-    /// A sandbox that is asleep is woken only if it has not been seen yet, and goes back to sleep.
+    /// A sandbox that is asleep is woken only if it was not seen as it went to sleep, and goes back to sleep.
     pub async fn inspect(&self, workspace: &Workspace) -> Result<WorkspaceReport, Failure> {
         let runtime = workspace.runtime()?;
         let Some(isolation) = workspace.isolation() else { return self.look_inside(workspace).await };
         let (began, is_awake) = (Instant::now(), runtime.backend.needs_attention(&workspace.facts).await);
-        let known =
-            workspace.seen.0.lock().asleep.clone().filter(|_| !is_awake && !workspace.facts.is_operators_default());
-        if let Some(report) = known {
-            return Ok(WorkspaceReport { taken_unix_ms: unix_ms(), ..report });
+        if let Some(report) = isolation.kept_report(&workspace.facts).filter(|_| !is_awake) {
+            return Ok(report);
         }
         if !isolation.has_storage(&workspace.facts) {
             return Ok(WorkspaceReport { size_bytes: Some(0), ..self.bare_report(workspace)? });
@@ -100,9 +92,15 @@ impl Worker {
         let (began, report) = (Instant::now(), self.look_inside(workspace).await.ok());
         // An idle workspace's runner that refuses, as a hostile one might, is stopped all the same.
         if workspace.sleep(Some(idle_for + began.elapsed()), true).await {
-            workspace.seen.0.lock().asleep.clone_from(&report);
+            workspace.isolation()?.keep_report(&workspace.facts, report.as_ref()?);
         }
         report
+    }
+
+    /// For a workspace with no work, whose files are therefore not about to change.
+    pub async fn look_inside_if_awake(&self, workspace: &Workspace) -> Option<WorkspaceReport> {
+        workspace.main.open_link().filter(|_| workspace.tracked.lock().is_empty())?;
+        self.look_inside(workspace).await.ok()
     }
 
     fn bare_report(&self, workspace: &Workspace) -> Result<WorkspaceReport, Failure> {
@@ -117,8 +115,9 @@ impl Worker {
     }
 
     async fn look_inside(&self, workspace: &Workspace) -> Result<WorkspaceReport, Failure> {
+        let script = format!("own_home={}{REPOSITORIES}", if workspace.isolation().is_some() { "yes" } else { "" });
         let (size, listed) =
-            tokio::join!(self.measure(workspace, LOOK_SECONDS), self.probe(workspace, REPOSITORIES, LOOK_SECONDS));
+            tokio::join!(self.measure(workspace, LOOK_SECONDS), self.probe(workspace, &script, LOOK_SECONDS));
         let (text, is_whole) = listed.unwrap_or_default();
         let fields: Vec<_> = text.split('\0').collect();
         let repository = |[path, branch, changes, unpushed]: &[&str; 4]| Repository {

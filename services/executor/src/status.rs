@@ -67,7 +67,6 @@ pub async fn runtime(worker: &Worker, workspace: &Workspace) -> Result<JsonObjec
             "user": link.as_ref().map(|link| excerpt(&link.info.user, 60)),
             "rootAllowed": profile.allows_root(),
             "network": format!("{:?}", profile.network()).to_lowercase(),
-            "limits": { "memoryBytes": profile.memory(), "cpus": profile.cpus(), "processes": profile.processes(), "scratchBytes": profile.scratch() },
         });
     }
     Ok(data)

@@ -65,7 +65,7 @@ impl Service {
         };
         let answer = match (answer, tool.id) {
             (Ok(reply), ToolId::GithubStatus) => {
-                Box::pin(credentials::tools::status(self, caller.id.parse()?, reply)).await
+                Box::pin(credentials::tools::status(self, caller, workspace(), reply)).await
             }
             (Ok(reply), ToolId::GithubFromHost) => {
                 Box::pin(credentials::tools::link_hosts_login(self, caller.id.parse()?, reply)).await

@@ -46,16 +46,17 @@ async fn bar(service: &Service, owner: OwnerId) -> Result<Vec<String>> {
         let advice = "Background processes that they left there go on until its owner calls devbox_stop with force";
         notes.push(format!("They have been a guest in {}. {advice}.", visited.join(", ")));
     }
-    let halt = async |workspace: WorkspaceRow| {
-        let problem =
-            format!("The site {} did not confirm that all has ended in {:?}.", workspace.site, workspace.name);
-        let Ok(workspace) = service.with_living_holder(workspace).await else { return Some(problem) };
-        let (subject, hold) = (Executor(&workspace.site, workspace.executor).halt(), workspace.message().hold?);
-        service.bus.request_within(EXECUTOR_LIMIT, subject, &hold).await.err().map(|_| problem)
-    };
-    notes
-        .extend(join_all(service.store.all_workspaces(owner).await?.into_iter().map(halt)).await.into_iter().flatten());
+    let halts = service.store.all_workspaces(owner).await?.into_iter().map(|workspace| halt(service, workspace));
+    notes.extend(join_all(halts).await.into_iter().flatten());
     Ok(notes)
+}
+
+/// Ends all that runs in a workspace. Returns the problem if that is not confirmed.
+async fn halt(service: &Service, workspace: WorkspaceRow) -> Option<String> {
+    let problem = format!("The site {} did not confirm that all has ended in {:?}.", workspace.site, workspace.name);
+    let Ok(workspace) = service.with_living_holder(workspace).await else { return Some(problem) };
+    let (subject, hold) = (Executor(&workspace.site, workspace.executor).halt(), workspace.message().hold?);
+    service.bus.request_within(EXECUTOR_LIMIT, subject, &hold).await.err().map(|_| problem)
 }
 
 async fn hand_over(service: &Service, owner: OwnerId, owner_name: &str, request: &HandOver) -> Result<Vec<String>> {
@@ -70,6 +71,22 @@ async fn hand_over(service: &Service, owner: OwnerId, owner_name: &str, request:
         if workspace.message().is_operators_default() {
             notes.push("The operator's default workspace stays: it is the folder of HOST_WORKSPACE_PATH.".to_owned());
             continue;
+        }
+        // What runs in a sandbox acts with its owner's credentials, to which the heir has let nobody in.
+        if service.is_sandboxed(workspace).await? {
+            service.store.demote_writers(workspace.id).await?;
+            service.access_changed(workspace).await?;
+            if let Some(problem) = halt(service, workspace.clone()).await {
+                return Err(Failure::new(
+                    Code::WorkspaceBusy,
+                    format!("{problem} It was not handed over; repeat this."),
+                )
+                .into());
+            }
+            notes.extend(
+                (!workspace.writers.is_empty())
+                    .then(|| format!("{} can now only read it.", workspace.writers.join(", "))),
+            );
         }
         for name in names_for(&workspace.name, owner_name) {
             if service.store.transfer(workspace, heir, &request.heir_name, &name).await? {
@@ -131,6 +148,13 @@ impl Service {
             tools::request_cancel(self, *owner, id).await?;
         }
         Ok(jobs.len())
+    }
+
+    /// At a site whose executors have all left, any profile but `host` is taken to be.
+    async fn is_sandboxed(&self, workspace: &WorkspaceRow) -> Result<bool> {
+        let executors = self.store.executors().await?;
+        let facts = executors.iter().find(|executor| executor.site == workspace.site).map(|executor| &executor.facts);
+        Ok(facts.map_or(workspace.profile != "host", |facts| facts.isolated_profiles.contains(&workspace.profile)))
     }
 
     /// Makes a change of who may use a workspace count now. An executor that misses this learns of it at its next sync.

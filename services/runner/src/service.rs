@@ -65,9 +65,8 @@ impl Service {
     }
 
     pub async fn until_retired(&self, is_disposable: bool) -> std::io::Result<()> {
-        // A first process is sent no signal that it does not handle, so an engine could not stop it in order.
-        let mut stop_requests = (self.sandbox.is_some() || is_disposable).then(sys::stop_requests).transpose()?;
-        let owns_its_processes = stop_requests.is_some();
+        let owns_its_processes = self.sandbox.is_some() || is_disposable;
+        let mut stop_requests = owns_its_processes.then(|| sys::stop_requests(self.sandbox.is_some())).transpose()?;
         loop {
             tokio::select! {
                 () = self.retired.cancelled() => break,
@@ -117,6 +116,9 @@ impl Runner for Service {
             return Err(exiting());
         }
         if let Some((sandbox, _)) = self.sandbox.as_ref().filter(|_| epoch >= self.state.epoch()) {
+            if config.sandbox.as_ref().is_some_and(|sandbox| !sandbox.has_set_up_script) {
+                self.state.mark_set_up();
+            }
             sandbox.complete(&mut config, self.state.path());
         }
         let (shell, user) = (config.shell.clone(), config.base_env.get("USER").cloned().unwrap_or_default());

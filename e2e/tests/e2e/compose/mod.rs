@@ -21,7 +21,7 @@ impl Stack {
         let (engine, folder, port) = (Engine::get(), Folder::default(), free_port());
         fs::copy(repository().join("compose.yaml"), folder.join("compose.yaml")).unwrap();
         fs::create_dir(folder.join("config")).unwrap();
-        fs::write(folder.join("config/toolyard.toml"), format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'"))
+        fs::write(folder.join("config/toolyard.toml"), format!("[profiles.container]\nbackend = 'container'\nnetwork = 'open'\n[languages.python]\nimage = '{WORKSPACE_IMAGE}'"))
             .unwrap();
         let images = ["services", "postgres", "nats", "caddy"]
             .map(|name| format!("{}_IMAGE=toolyard-test/{name}\n", name.to_uppercase()));
@@ -122,6 +122,9 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     run_sdk(&stack.folder, Some(&operator), "python", "task").await;
     assert_eq!(operator.run_code("python", "print(6 * 7)").await.succeeded().stdout(), "42\n");
     operator.call("host_exec", json!({ "command": "true" })).await.failed("HOST_EXEC_DISABLED", &[]);
+    for neighbour in ["postgres:5432", "nats:4222", "nats:8222", &format!("gateway:{}", stack.port), "executor:8101"] {
+        assert_contains(&operator.sh(&format!("curl -s http://{neighbour}/")).await, "only private addresses");
+    }
     assert!(!stack.run("docker-compose logs").contains(token));
 
     let containers = stack.containers();
@@ -168,6 +171,17 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     stack.run("docker-compose up --detach --wait --scale executor=1");
     ann.await_workers(1).await;
     assert_files_are_there(&ann, &names).await;
+
+    // An upgrade, to a runner of another build. NATS must read its permissions again.
+    let nats_started = || stack.run("docker inspect --format '{{.State.StartedAt}}' toolyard-nats-1");
+    let before = nats_started();
+    stack.run(
+        "echo newer >> image/built/toolyard-runner && docker build --network none --tag toolyard-test/services image",
+    );
+    stack.run("docker-compose up --detach --wait");
+    assert_ne!(nats_started(), before);
+    ann.await_workers(1).await;
+    assert_files_are_there(&ann, &names).await;
     for (name, job) in names.iter().zip(&jobs) {
         ann.ok("devbox_write_file", json!({ "workspace": name, "path": "go", "content": "" })).await;
         assert_has!(ann.finished(job).await, { "status": "succeeded" });
@@ -175,7 +189,7 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     }
 
     let backup = repository().join("deploy/backup.sh").display().to_string();
-    stack.run(&format!("{backup} save saved"));
+    stack.run(&format!("docker-compose run --rm -T toolyard site drain compose && {backup} save saved"));
     assert_contains(&stack.attempt(&format!("{backup} restore saved")).unwrap_err(), "only into an empty stack");
     stack.destroy();
     assert_eq!(stack.run("docker volume ls --quiet --filter name=toolyard; docker ps --all --quiet"), "");

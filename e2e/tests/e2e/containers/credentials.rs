@@ -122,6 +122,21 @@ async fn a_credential_is_a_persons_or_a_roles_and_ends_when_it_is_taken_away() {
     assert_contains(shared.summary(), "credentials");
     assert_eq!(sent_by(&bob, "ann@example.com/default").await, "anns-own-key");
 
+    // What was let into a workspace, or left in it, gains nothing of its heir's.
+    let cy = fleet.client_of(&["cy@example.com"]).await;
+    cy.sh("setsid sleep 600 > /dev/null 2>&1 &").await;
+    cy.ok(
+        "devbox_workspace",
+        json!({ "action": "share", "name": "default", "with": "bob@example.com", "access": "write" }),
+    )
+    .await;
+    fleet.operate(&["workspace", "transfer", "cy@example.com", "ann@example.com"]).await;
+    bob.call("devbox_exec", json!({ "command": fetch, "workspace": "ann@example.com/cy-default" }))
+        .await
+        .failed("NOT_PERMITTED", &["reading"]);
+    ann.ok("devbox_exec", json!({ "command": "! pgrep sleep", "workspace": "cy-default" })).await;
+    assert_eq!(sent_by(&ann, "cy-default").await, "anns-own-key");
+
     // A new key takes over what the old one sealed, after which the old one can go.
     let new = "the-second-key-is-long-enough-as-well";
     let sealed = async |fleet: &Fleet| {

@@ -39,7 +39,16 @@ async fn an_allowlist_lets_through_what_it_names_and_says_what_to_ask_for() {
     let fronted = format!("curl -sS --connect-to {other}:443:{packages}:443 https://{other}/hello");
     client.exec(&fronted).await.failed("EXIT_NONZERO", &["must be for that host"]);
     client.sh(&format!("curl -sf -H 'Host: {other}' http://{packages}/hello")).await;
+    assert_eq!(client.sh(&format!("curl -sfp http://{packages}/hello")).await, "hello\n");
+    assert!(
+        client
+            .sh(&format!("curl -sp -H 'Host: {other}' http://{packages}/hello"))
+            .await
+            .contains("must be for that host")
+    );
     assert_eq!(forge.requests_with(other), 0);
+    let whole_url = format!("curl -sf --noproxy '*' --request-target https://{packages}/hello $http_proxy");
+    assert_eq!(client.sh(&whole_url).await, "hello\n");
 
     let entries = eventually("the audit entries", async || {
         let entries = fleet.rows(&["audit", "--tool", "egress"]).await;
@@ -48,6 +57,13 @@ async fn an_allowlist_lets_through_what_it_names_and_says_what_to_ask_for() {
     .await;
     let entry = entries.iter().find(|entry| entry["arguments"].to_string().contains(other)).unwrap();
     assert_has!(entry, { "kind": "refusal", "name": "operator", "workspace": "default", "outcome": "EGRESS_REFUSED" });
+
+    client.sh("curl -s -o /dev/null 'http://junk-[1-80].test/' > /dev/null").await;
+    eventually("an entry that says that there were more", async || {
+        let trail = fleet.operate(&["audit", "--tool", "egress", "--json"]).await;
+        if trail.contains("More than 50 targets") && trail.lines().count() == 51 { Ok(()) } else { Err(trail) }
+    })
+    .await;
 }
 
 #[tokio::test]

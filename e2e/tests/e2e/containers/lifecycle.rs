@@ -30,10 +30,22 @@ async fn a_plain_profile_has_no_root_no_capability_and_its_limits() {
     let made = Engine::get().inspect(&container_of(client).await);
     assert_has!(made["HostConfig"], { "Memory": 256 << 20, "MemorySwap": 256 << 20, "CpuQuota": 50_000, "PidsLimit": 99, "Privileged": false });
     // The runner is the init process, which nothing inside can kill, read or talk to.
-    client.sh("kill -9 1; ! cat /proc/1/environ && ! ls /.toolyard/private && ! touch /.toolyard/kit/x").await;
+    for _ in ["first start", "after a restart"] {
+        let job = client.start_job("echo began; exec sleep 600").await;
+        client.await_output(&job, "began").await;
+        client.sh("for signal in KILL TERM INT HUP STOP; do kill -$signal 1; done; pkill -f 'toolyard-runne[r]'; sleep 0.3").await;
+        client.sh("! cat /proc/1/environ && ! ls /.toolyard/private && ! touch /.toolyard/kit/x && pgrep sleep").await;
+        client.ok("devbox_restart", json!({ "force": true })).await;
+    }
     let state = client.state().await;
     assert_has!(state, { "mode": "docker", "status": "running", "exists": true, "network": "none", "rootAllowed": false });
     assert_fields(&state, "id image running startedAt mounts name");
+    assert_has!(state["limits"], { "memoryBytes": 256 << 20, "cpus": 0.5, "processes": 99 });
+    Engine::get().run(&["stop", "-t", "60", &container_of(client).await]);
+    assert!(
+        Engine::get().inspect(&container_of(client).await)["State"]["ExitCode"] == 0,
+        "the engine can stop it in order"
+    );
 }
 
 #[tokio::test]
@@ -74,6 +86,10 @@ async fn an_image_with_nothing_but_busybox_works() {
     let answer = client.exec("cat f; id -un; echo $SHELL; ls /lib /usr 2>/dev/null; true").await.succeeded();
     assert_eq!((answer.stdout(), answer.summary()), ("text\ndev\n/bin/sh\n", "Exited with code 0."));
     assert_has!(client.finished(&client.start_job("exit 3").await).await, { "exitCode": 3, "runtimeMode": "docker" });
+    assert_eq!(
+        client.sh("[ $(grep -c BEGIN $SSL_CERT_FILE) -gt 50 ] && echo has the usual authorities").await,
+        "has the usual authorities\n"
+    );
     assert_eq!(client.ok("devbox_search_files", json!({ "pattern": "te.t" })).await.stdout(), "/workspace/f:1:text\n");
 }
 
@@ -134,6 +150,30 @@ async fn a_slow_set_up_holds_no_call_and_a_server_killed_in_a_recreate_keeps_the
 }
 
 #[tokio::test]
+async fn a_set_up_script_runs_in_no_container_that_is_older_and_one_that_hangs_yields_to_force() {
+    let slots =
+        [("MCP_EXEC_MAX_CONCURRENT", "1"), ("MCP_EXEC_RESERVED_INTERACTIVE", "0"), ("TOOLYARD_DETACH_SECONDS", "4")];
+    let mut server = Server::for_suite(&slots).await;
+    let client = server.client.clone();
+    client.finished(&client.start_job("echo old > /tmp/mark").await).await;
+    server.process.stop().await;
+    fs::write(server.folder.join("setup.sh"), "sleep 3000").unwrap();
+    fs::write(server.folder.join("toolyard.toml"), "[profiles.container]\nbackend = 'container'\nsetup = 'setup.sh'")
+        .unwrap();
+    server.restart(&[]).await;
+
+    client.ok("devbox_workspace", json!({ "action": "create", "name": "new" })).await;
+    let waiting = client.ok("devbox_exec", json!({ "workspace": "new", "command": "true" })).await.job_id();
+    assert_has!(client.exec("cat /tmp/mark").await, { "stdout": "old\n", "exitCode": 0 });
+    assert_has!(client.ok("devbox_stop", json!({ "workspace": "new", "force": true })).await.data(), { "running": false });
+    assert_has!(client.job(&waiting).await, { "status": "cancelled" });
+
+    client.call("devbox_recreate", json!({})).await.failed("WORKSPACE_STARTING", &[]);
+    assert!(client.ok("devbox_stop", json!({ "force": true })).await.summary().contains("devbox_recreate failed"));
+    assert_has!(client.finished(&client.start_job("true").await).await, { "status": "succeeded" });
+}
+
+#[tokio::test]
 async fn a_read_only_command_has_a_container_of_its_own_that_outlives_the_server() {
     let mut server = Server::for_suite(&[]).await;
     let (client, engine, data) = (server.client.clone(), Engine::get(), server.folder.join("data"));
@@ -177,7 +217,7 @@ async fn a_lost_container_costs_its_jobs_and_a_lost_volume_is_never_taken_for_an
     for tool in ["devbox_list_files", "devbox_recreate"] {
         client.call(tool, json!({})).await.failed("WORKSPACE_UNAVAILABLE", &["-files is gone", "force"]);
     }
-    client.ok("devbox_recreate", json!({ "force": true })).await;
+    assert!(client.ok("devbox_recreate", json!({ "force": true })).await.summary().contains("is now empty"));
     assert_eq!(client.sh("ls").await, "");
 }
 

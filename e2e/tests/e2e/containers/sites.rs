@@ -156,3 +156,17 @@ async fn a_worker_builds_the_shipped_image_when_it_is_missing() {
     built = server.client.state().await["image"].as_str().unwrap().to_owned();
     assert!(built.starts_with("localhost/toolyard-workspace:"), "{built}");
 }
+
+#[tokio::test]
+async fn an_images_own_path_comes_before_the_systems_folders() {
+    let (engine, context) = (Engine::get(), Folder::default());
+    fs::write(
+        context.join("Dockerfile"),
+        format!("FROM {WORKSPACE_IMAGE}\nENV PATH=/opt/venv/bin:$PATH\nENTRYPOINT [\"false\"]\nUSER 7"),
+    )
+    .unwrap();
+    engine.run(&["build", "--tag", "toolyard-test/venv", context.path().to_str().unwrap()]);
+    let server = Server::for_suite(&[("DEVBOX_IMAGE_NAME", "toolyard-test/venv")]).await;
+    let path = server.client.sh("echo $PATH").await;
+    assert!(path.starts_with("/home/dev/.local/bin:/opt/venv/bin:/usr/local/sbin:"), "{path}");
+}

@@ -71,10 +71,7 @@ async fn two_people_each_push_under_their_own_name_and_neither_has_the_others_ac
         ] {
             assert_contains(client.exec(&attempt).await.failed("EXIT_NONZERO", &[]).stderr(), "not found");
         }
-        assert_eq!(
-            forge.requests_with(&format!("POST {host}/{other}/private.git/git-receive-pack as")),
-            forge.requests_with(&format!("receive-pack as {other}"))
-        );
+        assert!(forge.last_commit(other).ends_with(&format!("<{other}@example.com>")));
     }
     let (ann, mut browser, page) = clients.remove(0);
     browser.request(page.url.clone(), Some(&[("action", "unlink"), ("state", page.field("state"))])).await;
@@ -92,8 +89,19 @@ async fn a_github_app_links_an_account_in_a_browser_and_its_token_is_renewed_onc
     let screenshot = std::env::var("TOOLYARD_E2E_SCREENSHOT").unwrap_or_default();
     let mut browser = team.fleet.folder.program("github-page.ts", &["/usr/bin/chromium", &link, "ann", &screenshot]);
     assert!(browser.exit().await.success());
+    // While GitHub renews nothing, the token that is still good goes on serving.
+    std::fs::write(forge.files.join("outage"), "").unwrap();
+    for _ in 0..3 {
+        assert_eq!(ann.sh("gh api user --jq .login").await, "octocat\n");
+        assert_has!(github_status(&ann).await.data(), { "linked": true });
+    }
+    assert_eq!(forge.requests_with("/login/oauth/access_token"), 2, "the code, and one attempt");
+    std::fs::remove_file(forge.files.join("outage")).unwrap();
+    team.fleet.postgres.sql("UPDATE toolyard.credentials SET renewing_until = now()").await;
+
     // Both gateways find the token about to expire, and a refresh token works only once.
-    let (one, other, used) = tokio::join!(github_status(&ann), github_status(&ann), ann.sh("gh api user --jq .login"));
+    let (one, other) = tokio::join!(github_status(&ann), github_status(&ann));
+    let used = ann.sh("for try in $(seq 50); do gh api user --jq .login 2> /dev/null > login && break; sleep 0.1; done; cat login").await;
     assert_eq!([&one.data()["login"], &other.data()["login"], &json!(used.trim())], [&json!("octocat"); 3]);
     assert_eq!((forge.requests_with("issued octocat"), forge.requests_with("renewed octocat")), (1, 1));
 

@@ -5,14 +5,19 @@ use crate::assert_has;
 
 #[tokio::test]
 async fn a_job_keeps_a_workspace_awake_and_the_next_call_wakes_it() {
-    let server = with_profile("sleep_after = '5s'").await;
-    let client = &server.client;
-    let job = client.start_job("sleep 20; echo kept > k").await;
+    let mut server = with_profile("sleep_after = '5s'").await;
+    let client = &server.client.clone();
+    let job = client.start_job("sleep 20; echo kept > k; git init -q -b main ~/project; touch ~/project/unsaved").await;
     assert_has!(client.finished(&job).await, { "status": "succeeded" });
     client.await_sleep().await;
+    let slept = client.state().await["startedAt"].take();
+    // A call waits until the sleep is complete.
+    client.ok("devbox_stop", json!({})).await;
+    server.process.stop().await;
+    server.restart(&[]).await;
     let listed = client.ok("devbox_workspace_list", json!({})).await;
-    assert_has!(listed.data()["workspaces"][0], { "seen_now": true });
-    assert_has!(client.state().await, { "running": false });
+    assert_has!(listed.data()["workspaces"][0]["repositories"][0], { "path": "/home/dev/project", "dirty": true });
+    assert_has!(client.state().await, { "running": false, "startedAt": slept });
     let read = client.ok("devbox_read_file", json!({ "path": "k" })).await;
     assert!(read.stdout() == "kept\n" && !read.summary().contains("background"), "{}", read.text);
 }

@@ -15,7 +15,8 @@ const GROUPS: &[(&str, &str)] = &[
         "pypi.org files.pythonhosted.org registry.npmjs.org registry.yarnpkg.com nodejs.org \
          crates.io index.crates.io static.crates.io static.rust-lang.org sh.rustup.rs \
          proxy.golang.org sum.golang.org rubygems.org index.rubygems.org \
-         repo.maven.apache.org repo1.maven.org plugins.gradle.org services.gradle.org api.nuget.org \
+         repo.maven.apache.org repo1.maven.org plugins.gradle.org plugins-artifacts.gradle.org \
+         services.gradle.org api.nuget.org \
          deb.debian.org security.debian.org archive.ubuntu.com security.ubuntu.com ports.ubuntu.com \
          dl-cdn.alpinelinux.org",
     ),

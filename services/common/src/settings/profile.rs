@@ -100,7 +100,7 @@ impl Profile {
             memory: self.memory.or(shipped.memory),
             cpus: self.cpus.or(shipped.cpus),
             processes: self.processes.or(shipped.processes),
-            scratch: self.scratch.or(shipped.scratch.filter(|_| self.memory.is_none())),
+            scratch: self.scratch.or(shipped.scratch),
             network: self.network.or(shipped.network),
             allow: self.allow.or(shipped.allow),
             ..self

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use tokio::io::{AsyncRead, AsyncWrite};
 use toolyard_catalog::JsonObject;
 use toolyard_common::settings::{self, Profile, Settings};
-use toolyard_proto::v1::{Confinement, RunnerConfig, Workspace};
+use toolyard_proto::v1::{Confinement, RunnerConfig, Workspace, WorkspaceReport};
 use toolyard_proto::{ExecutorId, JobId, WorkspaceId};
 
 use self::container::Containers;
@@ -93,6 +93,13 @@ pub trait Isolation: Send + Sync {
 
     /// False for a workspace that has never been started, and so has no files.
     fn has_storage(&self, workspace: &Workspace) -> bool;
+
+    async fn has_lost_storage(&self, workspace: &Workspace) -> bool;
+
+    /// What was seen of a workspace as it went to sleep. It is forgotten when the workspace wakes.
+    fn keep_report(&self, workspace: &Workspace, report: &WorkspaceReport);
+
+    fn kept_report(&self, workspace: &Workspace) -> Option<WorkspaceReport>;
 
     /// Waits for a runner that is exiting, and marks the workspace as needing no attention.
     async fn rest(&self, workspace: &Workspace);

@@ -43,6 +43,7 @@ impl Passage {
         sandbox.git_config = git;
         if self.rules.network() != Network::None {
             sandbox.trusted_pem.clone_from(&self.egress.trusted_pem);
+            sandbox.fallback_pem.clone_from(&self.egress.system_pem);
         }
     }
 }

@@ -14,6 +14,7 @@ const USABLE_FOR: Duration = Duration::from_secs(3);
 /// For when the gateway's word of a change is lost.
 const LOOK_EVERY: Duration = Duration::from_mins(1);
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
+const NO_TIME: Duration = Duration::from_millis(100);
 /// Long enough for the gateway to renew a token at GitHub.
 const ANSWER_FOR_A_REQUEST_WITHIN: Duration = Duration::from_secs(15);
 
@@ -27,7 +28,7 @@ pub struct Keys {
 #[derive(Default)]
 struct State {
     known: Arc<Keyring>,
-    /// When the question was sent. `None` if the answer must not be relied on.
+    /// `None` if the answer must not be relied on.
     fetched: Option<Instant>,
     /// Counts the changes that have been heard of, and is where the count stood at the last look and at the one that
     /// the runner was told of.
@@ -53,11 +54,14 @@ impl Keys {
         state.applied != state.changes
     }
 
-    /// If no gateway answers, commands go on with the placeholders that they had.
+    /// If no gateway answers, commands go on with the placeholders that they had. While asking costs no time, as when
+    /// none is running yet, each use asks again.
     pub async fn refresh(&self) {
-        let changes = self.state.lock().changes;
-        let _ = tokio::time::timeout(ANSWER_WITHIN, self.no_older_than(USABLE_FOR)).await;
-        self.state.lock().looked_at = changes;
+        let (changes, began) = (self.state.lock().changes, Instant::now());
+        let answer = tokio::time::timeout(ANSWER_WITHIN, self.no_older_than(USABLE_FOR)).await;
+        if matches!(answer, Ok(Some(_))) || began.elapsed() > NO_TIME {
+            self.state.lock().looked_at = changes;
+        }
     }
 
     pub fn mark_applied(&self) {
@@ -88,11 +92,10 @@ impl Keys {
             }
             state.changes
         };
-        let asked = Instant::now();
         let keyring =
             Arc::new(self.egress.bus.request(Sites::One(&self.egress.site).keyring(), self.hold.as_ref()?).await.ok()?);
         let mut state = self.state.lock();
-        state.fetched = (state.changes == changes).then_some(asked);
+        state.fetched = (state.changes == changes).then(Instant::now);
         if state.changes == state.looked_at && outline(&state.known) != outline(&keyring) {
             state.changes += 1;
         }

@@ -10,6 +10,7 @@ pub struct Mask {
 impl Mask {
     pub fn new(mut secrets: Vec<String>) -> Self {
         secrets.retain(|secret| !secret.is_empty());
+        secrets.dedup();
         Self { secrets, held: Vec::new() }
     }
 

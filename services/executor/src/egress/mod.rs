@@ -56,6 +56,7 @@ pub struct Egress {
     connector: TlsConnector,
     /// The site's authority, and those of `TOOLYARD_CA_FILE`.
     trusted_pem: String,
+    system_pem: String,
 }
 
 impl Egress {
@@ -73,10 +74,13 @@ impl Egress {
         // From the parsed certificates, so that a key in the same file stays out of the sandboxes.
         let trusted_pem = [&authority.certificate].into_iter().chain(&extra).map(authority::pem).collect();
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs.into_iter().chain(extra));
+        let system = rustls_native_certs::load_native_certs().certs;
+        let system_pem = system.iter().map(authority::pem).collect();
+        roots.add_parsable_certificates(system.into_iter().chain(extra));
+        crate::sys::allow_many_files();
         let client = ClientConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions()?;
         let connector = Arc::new(client.with_root_certificates(roots).with_no_client_auth()).into();
-        Ok(Self { settings, bus, site, authority, connector, trusted_pem })
+        Ok(Self { settings, bus, site, authority, connector, trusted_pem, system_pem })
     }
 }
 
@@ -147,16 +151,24 @@ impl Passage {
     }
 
     fn refuse(&self, target: &Target, refusal: &Refusal) {
-        let (name, now, mut refusals) = (target.to_string(), Instant::now(), self.refusals.lock());
+        let (mut name, mut advice, now, mut refusals) =
+            (target.to_string(), refusal.explain(target), Instant::now(), self.refusals.lock());
+        let recent = refusals
+            .iter()
+            .filter(|refused| refused.audited.elapsed() < AUDIT_WINDOW && refused.target != name)
+            .count();
+        if recent >= MAX_REFUSALS_KEPT {
+            (name, advice) = (
+                "*".to_owned(),
+                format!("More than {MAX_REFUSALS_KEPT} targets in a minute, the last of them: {advice}"),
+            );
+        }
         let known = refusals.iter().position(|refused| refused.target == name).and_then(|index| refusals.remove(index));
         let audited = known.map(|known| known.audited).filter(|when| when.elapsed() < AUDIT_WINDOW);
-        if refusals.len() >= MAX_REFUSALS_KEPT {
-            if refusals.iter().all(|refused| refused.audited.elapsed() < AUDIT_WINDOW) {
-                return;
-            }
-            refusals.pop_front();
+        if refusals.len() > MAX_REFUSALS_KEPT {
+            let oldest = refusals.iter().enumerate().min_by_key(|(_, refused)| refused.audited).map(|(index, _)| index);
+            refusals.remove(oldest.unwrap_or_default());
         }
-        let advice = refusal.explain(target);
         refusals.push_back(Refused {
             target: name.clone(),
             advice: advice.clone(),

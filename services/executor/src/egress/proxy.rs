@@ -16,9 +16,10 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream};
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
+use tokio::time::timeout;
 use tokio_rustls::rustls::server::Acceptor;
 use toolyard_common::settings::{Host, Network};
 
@@ -30,31 +31,39 @@ use super::upstream::Upstream;
 use crate::backend::ByteStream;
 
 const HELLO_WITHIN: Duration = Duration::from_secs(30);
+const TLS_HANDSHAKE: u8 = 0x16;
 const MAX_HEAD_BYTES: usize = 128 << 10;
 
 type Answer = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
 
 pub async fn serve(passage: Arc<Passage>, connection: DuplexStream, with_keys: bool) {
-    let (upstream, tunnel) = (Mutex::new(Upstream::default()), parking_lot::Mutex::new(None));
+    let ([plain, secure], tunnel) =
+        ([false, true].map(|tls| Mutex::new(Upstream::new(tls, None))), parking_lot::Mutex::new(None));
     let answer = async |mut request: Request<Incoming>| {
-        let is_tunnel = request.method() == Method::CONNECT;
-        let authority = request.uri().authority().filter(|_| is_tunnel || request.uri().scheme_str() == Some("http"));
+        let (is_tunnel, is_plain) = (request.method() == Method::CONNECT, request.uri().scheme_str() == Some("http"));
+        let authority =
+            request.uri().authority().filter(|_| is_tunnel || is_plain || request.uri().scheme_str() == Some("https"));
         let authority = authority
             .map(|authority| authority.as_str().rsplit('@').next().unwrap_or_default().to_owned())
             .unwrap_or_default();
-        let Some(target) = Target::parse(&authority, if is_tunnel { 443 } else { 80 }) else {
-            return said(StatusCode::BAD_REQUEST, "This is the sandbox's proxy. It takes CONNECT, and http:// URLs.");
+        let Some((target, host)) =
+            Target::parse(&authority, if is_plain { 80 } else { 443 }).zip(HeaderValue::try_from(authority).ok())
+        else {
+            return said(StatusCode::BAD_REQUEST, "This is the sandbox's proxy. It takes CONNECT, and whole URLs.");
         };
+        request.headers_mut().insert(header::HOST, host);
+        if with_keys && !is_plain && passage.keys.are_outdated() {
+            passage.keys.refresh().await;
+        }
         let answer = if is_tunnel {
             passage.rules.connect(&target).await.map(|stream| {
                 *tunnel.lock() = Some((hyper::upgrade::on(&mut request), target.clone(), stream));
                 Answer::default()
             })
         } else {
-            request
-                .headers_mut()
-                .insert(header::HOST, HeaderValue::try_from(authority).unwrap_or(HeaderValue::from_static("")));
-            upstream.lock().await.send(&passage, &target, request).await.map(|answer| answer.map(BodyExt::boxed_unsync))
+            // BusyBox's wget leaves even TLS to its proxy.
+            let mut upstream = if is_plain { &plain } else { &secure }.lock().await;
+            pass_on(&passage, &target, &mut upstream, request, with_keys && !is_plain).await
         };
         answer.unwrap_or_else(|why| unreached(&passage, &target, why))
     };
@@ -64,12 +73,7 @@ pub async fn serve(passage: Arc<Passage>, connection: DuplexStream, with_keys: b
     if let Some((upgrade, target, stream)) = tunnel
         && let Ok(sandbox) = upgrade.await
     {
-        let sandbox = TokioIo::new(sandbox);
-        if with_keys && entries_for(&passage.keys.known(), &target).next().is_some() {
-            intercept(&passage, &target, sandbox, stream).await;
-        } else {
-            let _ = relay(&passage, &target, sandbox, stream).await;
-        }
+        let _ = carry(&passage, &target, TokioIo::new(sandbox), stream, with_keys).await;
     }
 }
 
@@ -79,27 +83,47 @@ fn server() -> http1::Builder {
     server
 }
 
-async fn relay(
+async fn carry(
     passage: &Passage,
     target: &Target,
-    mut sandbox: impl ByteStream,
+    sandbox: impl ByteStream + 'static,
     mut host: TcpStream,
-) -> std::io::Result<()> {
-    // An allowed host often shares its address with many that are not.
-    if passage.rules.network() == Network::Allowlist
-        && target.port == 443
-        && let Host::Domain(name) = &target.host
-    {
-        let (hello, asked_for) = tokio::time::timeout(HELLO_WITHIN, read_hello(&mut sandbox)).await??;
-        if !asked_for.is_some_and(|asked| asked.trim_end_matches('.').eq_ignore_ascii_case(name)) {
-            passage.refuse(target, &Refusal::Fronting);
-            return Ok(());
-        }
-        host.write_all(&hello).await?;
+    with_keys: bool,
+) -> anyhow::Result<()> {
+    if with_keys && entries_for(&passage.keys.known(), target).next().is_some() {
+        let accepted = passage.egress.authority.acceptor(&target.bare_host())?.accept(sandbox);
+        return each_request(
+            passage,
+            target,
+            timeout(HELLO_WITHIN, accepted).await??,
+            Upstream::new(true, Some(host)),
+            true,
+        )
+        .await;
     }
-    tokio::io::copy_bidirectional_with_sizes(&mut sandbox, &mut host, super::PIECE_BYTES, super::PIECE_BYTES)
+    // An allowed host often shares its address with many that are not, so the name inside must be the same.
+    let mut sandbox = BufReader::new(sandbox);
+    if let (Network::Allowlist, Host::Domain(name)) = (passage.rules.network(), &target.host) {
+        if target.port == 80 {
+            return each_request(passage, target, sandbox, Upstream::new(false, Some(host)), false).await;
+        }
+        let is_tls = target.port == 443
+            || tokio::select! {
+                first = sandbox.fill_buf() => first?.first() == Some(&TLS_HANDSHAKE),
+                _ = host.readable() => false,
+            };
+        if is_tls {
+            let (hello, asked_for) = timeout(HELLO_WITHIN, read_hello(&mut sandbox)).await??;
+            if !asked_for.is_some_and(|asked| asked.trim_end_matches('.').eq_ignore_ascii_case(name)) {
+                passage.refuse(target, &Refusal::Fronting);
+                return Ok(());
+            }
+            host.write_all(&hello).await?;
+        }
+    }
+    Ok(tokio::io::copy_bidirectional_with_sizes(&mut sandbox, &mut host, super::PIECE_BYTES, super::PIECE_BYTES)
         .await
-        .map(drop)
+        .map(drop)?)
 }
 
 /// The bytes that were read, and the name that they ask for if they are TLS.
@@ -119,27 +143,34 @@ async fn read_hello(sandbox: &mut impl ByteStream) -> std::io::Result<(Vec<u8>, 
     Ok((bytes, None))
 }
 
-async fn intercept(passage: &Passage, target: &Target, sandbox: impl ByteStream + 'static, host: TcpStream) {
-    let Ok(acceptor) = passage.egress.authority.acceptor(&target.bare_host()) else { return };
-    let Ok(Ok(sandbox)) = tokio::time::timeout(HELLO_WITHIN, acceptor.accept(sandbox)).await else { return };
-    let upstream = Mutex::new(Upstream::over_tls(host));
+async fn each_request(
+    passage: &Passage,
+    target: &Target,
+    sandbox: impl ByteStream + 'static,
+    upstream: Upstream,
+    with_keys: bool,
+) -> anyhow::Result<()> {
+    let upstream = Mutex::new(upstream);
     let service = service_fn(|request| async {
-        let answer = with_credentials(passage, target, &mut *upstream.lock().await, request).await;
+        let answer = pass_on(passage, target, &mut *upstream.lock().await, request, with_keys).await;
         Ok::<_, Infallible>(answer.unwrap_or_else(|why| unreached(passage, target, why)))
     });
-    let _ = server().serve_connection(TokioIo::new(sandbox), service).await;
+    Ok(server().serve_connection(TokioIo::new(sandbox), service).await?)
 }
 
-async fn with_credentials(
+async fn pass_on(
     passage: &Passage,
     target: &Target,
     upstream: &mut Upstream,
     mut request: Request<Incoming>,
+    with_keys: bool,
 ) -> Result<Answer, Unreached> {
     let hosts = request.headers().get_all(header::HOST).iter().map(|host| host.to_str().unwrap_or_default());
-    let named: Vec<_> = hosts.chain(request.uri().authority().map(|authority| authority.as_str())).collect();
+    let mut named = hosts.chain(request.uri().authority().and_then(|authority| authority.as_str().rsplit('@').next()));
+    let usual_port = if upstream.uses_tls { 443 } else { 80 };
     let is_for_the_host = request.headers().contains_key(header::HOST)
-        && named.iter().all(|host| Target::parse(host, 443).as_ref() == Some(target));
+        && named.all(|host| Target::parse(host, usual_port).as_ref() == Some(target));
+    drop(named);
     if !is_for_the_host {
         return Err(Unreached::Refused(Refusal::Fronting));
     }
@@ -147,9 +178,14 @@ async fn with_credentials(
     if [Method::TRACE, Method::CONNECT].contains(request.method()) {
         return Ok(said(StatusCode::METHOD_NOT_ALLOWED, "The sandbox's proxy does not pass this method on."));
     }
-    let mut secrets = Vec::new();
-    if entries_for(&passage.keys.known(), target).any(|entry| request.headers().contains_key(entry.header.as_str())) {
-        let Some(keyring) = passage.keys.current().await else {
+    // Also for a request with no placeholder, since the host may have stored an earlier one's header.
+    let known = if with_keys { passage.keys.known() } else { Arc::default() };
+    let mut secrets: Vec<_> = entries_for(&known, target).map(|entry| entry.secret.clone()).collect();
+    if entries_for(&known, target).any(|entry| request.headers().contains_key(entry.header.as_str())) {
+        let current = passage.keys.current().await;
+        let Some(keyring) =
+            current.filter(|keyring| entries_for(keyring, target).all(|entry| !entry.secret.is_empty()))
+        else {
             return Ok(said(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "Toolyard cannot look up your credentials now. Try again shortly.",

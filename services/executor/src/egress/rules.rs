@@ -2,15 +2,18 @@
 //! each address is judged, and only those are connected to.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use toolyard_common::http::is_public;
 use toolyard_common::settings::{Host, Network, Profile, host_and_port};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES_TRIED: usize = 4;
+const MAX_LOOKUPS: usize = 4;
 
 #[derive(Clone, PartialEq)]
 pub struct Target {
@@ -63,20 +66,29 @@ pub enum Unreached {
     Failed(String),
 }
 
-pub struct Rules(Profile);
+pub struct Rules {
+    profile: Profile,
+    /// A look-up takes a thread that the whole executor shares, and cannot be cancelled.
+    lookups: Arc<Semaphore>,
+}
 
 impl Rules {
     pub fn of(profile: &Profile) -> Self {
-        Self(profile.clone())
+        Self { profile: profile.clone(), lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
     }
 
     pub fn network(&self) -> Network {
-        self.0.network()
+        self.profile.network()
     }
 
     pub async fn connect(&self, target: &Target) -> Result<TcpStream, Unreached> {
-        let resolve =
-            async || Ok(tokio::net::lookup_host((target.bare_host(), 0)).await?.map(|found| found.ip()).collect());
+        let (name, lookups) = (target.bare_host(), self.lookups.clone());
+        let look_up = async {
+            let turn = lookups.acquire_owned().await;
+            let found = tokio::task::spawn_blocking(move || ((name, 0).to_socket_addrs(), turn).0).await??;
+            Ok(by_turns(found.map(|found| found.ip())))
+        };
+        let resolve = async || tokio::time::timeout(CONNECT_WITHIN, look_up).await?;
         let mut cause = String::new();
         for address in self.addresses(target, resolve).await?.into_iter().take(MAX_ADDRESSES_TRIED) {
             match tokio::time::timeout(CONNECT_WITHIN, TcpStream::connect((address, target.port))).await {
@@ -95,7 +107,7 @@ impl Rules {
     where
         Found: Future<Output = std::io::Result<Vec<IpAddr>>>,
     {
-        let is_listed = self.0.allowlist().iter().any(|entry| entry.covers(&target.host, target.port));
+        let is_listed = self.profile.allowlist().iter().any(|entry| entry.covers(&target.host, target.port));
         match self.network() {
             Network::None => return Err(Unreached::Refused(Refusal::NoNetwork)),
             Network::Allowlist if !is_listed => return Err(Unreached::Refused(Refusal::NotListed)),
@@ -105,12 +117,25 @@ impl Rules {
         let found = resolve().await.map_err(|_| Unreached::Failed("its name cannot be resolved".to_owned()))?;
         let is_allowed = |address: &IpAddr| {
             is_listed_itself
-                || self.0.allow_private.iter().any(|range| range.0.contains(address))
+                || self.profile.allow_private.iter().any(|range| range.0.contains(address))
                 || (is_public(*address) && !is_this_machines(*address))
         };
         let allowed: Vec<_> = found.iter().map(IpAddr::to_canonical).filter(is_allowed).collect();
         if allowed.is_empty() { Err(Unreached::Refused(Refusal::NotPublic)) } else { Ok(allowed) }
     }
+}
+
+/// IPv4 and IPv6 take turns, in case one of the two leads nowhere.
+fn by_turns(addresses: impl Iterator<Item = IpAddr>) -> Vec<IpAddr> {
+    let mut counts = [0, 0];
+    let mut ranked: Vec<_> = addresses
+        .map(|address| {
+            counts[usize::from(address.is_ipv6())] += 1;
+            (counts[usize::from(address.is_ipv6())], address)
+        })
+        .collect();
+    ranked.sort_by_key(|(rank, _)| *rank);
+    ranked.into_iter().map(|(_, address)| address).collect()
 }
 
 /// A worker's own public address leads past its firewall. Connecting a UDP socket sends nothing.

@@ -29,17 +29,16 @@ const HOP_BY_HOP: [&str; 8] = [
 
 type Open = (Target, SendRequest<Incoming>, AbortOnDropHandle<hyper::Result<()>>);
 
-#[derive(Default)]
 pub struct Upstream {
-    uses_tls: bool,
+    pub uses_tls: bool,
     /// Made before the first request came.
     unused: Option<TcpStream>,
     open: Option<Open>,
 }
 
 impl Upstream {
-    pub fn over_tls(stream: TcpStream) -> Self {
-        Self { uses_tls: true, unused: Some(stream), open: None }
+    pub fn new(uses_tls: bool, unused: Option<TcpStream>) -> Self {
+        Self { uses_tls, unused, open: None }
     }
 
     pub async fn send(

@@ -86,8 +86,13 @@ impl Workspace {
     /// Never wakes a workspace that was put to sleep while this waited its turn.
     pub async fn link_if_awake(&self) -> Option<Arc<Link>> {
         let mut current = self.main.link.lock().await;
-        let is_awake = self.runtime().ok()?.backend.needs_attention(&self.facts).await;
-        if is_awake { self.linked(&self.main, &mut current).await.ok() } else { None }
+        if self.is_awake(&current).await { self.linked(&self.main, &mut current).await.ok() } else { None }
+    }
+
+    pub(super) async fn is_awake(&self, link: &Option<Arc<Link>>) -> bool {
+        let Ok(runtime) = self.runtime() else { return false };
+        link.as_ref().is_some_and(|link| !link.closed.is_cancelled())
+            || runtime.backend.needs_attention(&self.facts).await
     }
 
     async fn linked(&self, dock: &Dock, current: &mut Option<Arc<Link>>) -> Result<Arc<Link>, Failure> {
@@ -110,6 +115,15 @@ impl Workspace {
     }
 
     async fn open(&self, purpose: &Purpose) -> Result<Link, Failure> {
+        let mut stops = self.stops.subscribe();
+        tokio::select! {
+            biased;
+            _ = async { stops.wait_for(|count| *count > 0).await.is_ok() } => Err(self.unavailable("it was stopped by force")),
+            link = self.start_and_attach(purpose) => link,
+        }
+    }
+
+    async fn start_and_attach(&self, purpose: &Purpose) -> Result<Link, Failure> {
         let (backend, berth) = (&self.runtime()?.backend, self.berth(purpose)?);
         let passage = self.passage.as_ref();
         let keys = passage.map(|passage| &passage.keys).filter(|_| !matches!(purpose, Purpose::ReadOnly(_)));
@@ -160,6 +174,7 @@ impl Workspace {
             passage.furnish(&mut config, !is_read_only);
             let sandbox = config.sandbox.get_or_insert_default();
             sandbox.read_only = is_read_only.then(|| isolation.read_only_confinement());
+            sandbox.has_set_up_script = runtime.profile.setup.is_some();
             sandbox.sleep_when_alone_ms = millis(self.sleep_after);
         }
         Ok(config)
@@ -232,7 +247,7 @@ impl Workspace {
         self.unavailable("its runner did not answer and was stopped; try again")
     }
 
-    pub async fn stop_berth(&self, purpose: &Purpose) {
+    pub(super) async fn stop_berth(&self, purpose: &Purpose) {
         if let (Ok(runtime), Ok(berth)) = (self.runtime(), self.berth(purpose)) {
             runtime.backend.stop(berth).await;
         }

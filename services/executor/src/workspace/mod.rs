@@ -49,6 +49,8 @@ pub struct Workspace {
     pub passage: Option<Arc<Passage>>,
     pub main: Arc<Dock>,
     runtime: Option<Runtime>,
+    /// While this is above 0, no runner is started, and a start that is under way is given up.
+    stops: tokio::sync::watch::Sender<usize>,
     /// For the next reply.
     notices: Mutex<Vec<String>>,
     /// Why the last start failed, if it did.
@@ -86,6 +88,7 @@ impl Workspace {
             activity: Activity::default(),
             passage,
             main: Dock::new(Purpose::Main),
+            stops: tokio::sync::watch::Sender::default(),
             notices: Mutex::default(),
             last_failure: Mutex::default(),
             hang_limit: worker.settings.executor_stale.max(LEAST_HANG_LIMIT),

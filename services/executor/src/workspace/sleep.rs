@@ -57,20 +57,23 @@ impl Workspace {
     /// True if it is asleep now. With `idle_for`, only if it has been idle so long; with `force`, even if its runner
     /// does not agree.
     pub async fn sleep(&self, idle_for: Option<Duration>, force: bool) -> bool {
-        let (Ok(runtime), Some(isolation)) = (self.runtime(), self.isolation()) else { return false };
+        let Some(isolation) = self.isolation() else { return false };
         let mut current = self.main.link.lock().await;
-        if !runtime.backend.needs_attention(&self.facts).await {
+        if !self.is_awake(&current).await {
             return true;
         }
         if idle_for.is_some_and(|time| !self.is_idle_for(time)) {
             return false;
         }
         let ask = async {
-            let answer = self.unless_hung(&Purpose::Main, current.as_ref()?.client().sleep(self.fenced())).await;
-            answer?.ok().map(|reply| reply.get_ref().retired)
+            let link = current.as_ref()?;
+            let answer = self.unless_hung(&Purpose::Main, link.client().sleep(self.fenced())).await?;
+            answer.map_err(|status| self.setback(link, &status)).ok().map(|reply| reply.get_ref().retired)
         };
         match (ask.await, force) {
             (Some(true), _) => {}
+            // The sandbox is another executor's now.
+            _ if self.lost.is_cancelled() => return false,
             (_, true) => self.stop_berth(&Purpose::Main).await,
             (_, false) => return false,
         }
@@ -79,8 +82,20 @@ impl Workspace {
         true
     }
 
+    /// Also gives up a start or a replacement, whose set-up script could run for an hour.
+    pub async fn stop_by_force(&self) {
+        struct Stopping<'a>(&'a Workspace);
+        impl Drop for Stopping<'_> {
+            fn drop(&mut self) {
+                self.0.stops.send_modify(|count| *count -= 1);
+            }
+        }
+        self.stops.send_modify(|count| *count += 1);
+        let _stopping = Stopping(self);
+        self.sleep(None, true).await;
+    }
+
     pub(super) fn woke(&self, link: &Link) {
-        self.seen.woke();
         let ended: Vec<_> = link.info.ended_by_sleep.iter().take(10).map(|line| excerpt(line, 100)).collect();
         if !ended.is_empty() {
             self.add_notice(format!(

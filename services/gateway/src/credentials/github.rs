@@ -64,6 +64,17 @@ impl Github {
         self.host() == "github.com"
     }
 
+    /// Where a token is sent, and the variable in which gh looks for it.
+    fn hosts_and_variable(&self) -> (Vec<&str>, &'static str) {
+        if self.is_public() {
+            return (
+                vec!["github.com", "api.github.com", "uploads.github.com", "raw.githubusercontent.com"],
+                "GH_TOKEN",
+            );
+        }
+        (vec![self.host()], "GH_ENTERPRISE_TOKEN")
+    }
+
     fn client(&self) -> Result<&Client, Failure> {
         if let Some(client) = self.client.get() {
             return Ok(client);
@@ -162,12 +173,7 @@ impl Service {
         let (github, Linking { secrets, expires_at, git_name, git_email }) = (&self.github, linking);
         check_secret(&secrets.secret)?;
         let account = Account { git_name, git_email, ..github.account(&secrets.secret).await? };
-        let (hosts, variable) = match github.host() {
-            _ if github.is_public() => {
-                (vec!["github.com", "api.github.com", "uploads.github.com", "raw.githubusercontent.com"], "GH_TOKEN")
-            }
-            host => (vec![host], "GH_ENTERPRISE_TOKEN"),
-        };
+        let (hosts, variable) = github.hosts_and_variable();
         let row = CredentialRow {
             name: GITHUB.to_owned(),
             hosts: hosts.into_iter().map(String::from).collect(),
@@ -183,43 +189,59 @@ impl Service {
     /// Renewed first if they are about to expire. `None` if they cannot be opened, or have expired for good.
     pub(super) async fn usable_secrets(self: &Arc<Self>, row: &CredentialRow) -> Result<Option<Secrets>, Failure> {
         let is_ours = row.account.as_ref().is_some_and(|account| account.host == self.github.host());
-        if row.expires_at.is_none_or(|expiry| expiry - RENEW_BEFORE > Utc::now()) || !is_ours {
-            return Ok(self.secrets_of(row));
-        }
+        let Some(secrets) = self.secrets_of(row) else { return Ok(None) };
+        let is_due = is_ours && row.expires_at.is_some_and(|expiry| expiry - RENEW_BEFORE <= Utc::now());
+        let Some(token) = secrets.refresh_token.clone().filter(|_| is_due) else { return Ok(Some(secrets)) };
         if self.store.claim_renewal(row).await? {
             // In a task of its own: a new refresh token that is not stored is lost.
             let ((done, renewed), service, old) = (tokio::sync::oneshot::channel(), self.clone(), row.clone());
-            self.tasks.spawn(async move { _ = done.send(service.renew(&old).await) });
-            if let Ok(Err(failure)) = renewed.await {
-                tracing::warn!(holder = row.holder(), "a GitHub token could not be renewed: {}", failure.message);
-                return Ok(self.secrets_of(row).filter(|_| row.expires_at > Some(Utc::now())));
-            }
+            self.tasks.spawn(async move { _ = done.send(service.renew(&old, &token).await) });
+            let _ = renewed.await;
         }
         let began = tokio::time::Instant::now();
         loop {
-            let now = self.store.credential_row(row.id).await?;
-            if now.as_ref().is_none_or(|now| now.sealed != row.sealed) || began.elapsed() > WAIT_FOR_A_RENEWAL {
-                return Ok(now
-                    .filter(|now| now.expires_at.is_none_or(|expiry| expiry > Utc::now()))
-                    .and_then(|now| self.secrets_of(&now)));
+            let Some(now) = self.store.credential_row(row.id).await? else { return Ok(None) };
+            if now.expires_at != row.expires_at || now.renewal_failed || began.elapsed() > WAIT_FOR_A_RENEWAL {
+                return Ok(self.secrets_of(&now).filter(|_| now.expires_at.is_none_or(|expiry| expiry > Utc::now())));
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     }
 
-    async fn renew(&self, row: &CredentialRow) -> Result<(), Failure> {
-        let token = self
-            .secrets_of(row)
-            .ok_or_else(|| Failure::new(Code::Internal, format!("It {}.", super::WRONG_KEY)))?
-            .refresh_token;
-        let grant = [("grant_type", "refresh_token"), ("refresh_token", &token.unwrap_or_default())];
-        match self.github.exchange(&grant).await {
-            Ok(new) => Ok(self.store.reseal(row, &self.seal(row, &new.secrets)?, new.expires_at).await?),
-            // The person has revoked the app, or has been away for longer than the refresh token lasts.
-            Err(failure) if failure.message.contains("bad_refresh_token") => {
-                self.remove_credential(row).await.map(drop)
+    async fn renew(&self, row: &CredentialRow, refresh_token: &str) -> Result<(), Failure> {
+        match self.github.exchange(&[("grant_type", "refresh_token"), ("refresh_token", refresh_token)]).await {
+            Ok(new) => {
+                let (sealed, mut attempts) = (self.seal(row, &new.secrets)?, 0..30);
+                while self.store.store_renewal(row, &sealed, new.expires_at).await.is_err() && attempts.next().is_some()
+                {
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                }
             }
-            Err(failure) => Err(failure),
+            // The person has revoked the app, or has been away for longer than the refresh token lasts.
+            Err(failure) if failure.message.contains("bad_refresh_token") => self.store.remove_unrenewable(row).await?,
+            Err(failure) => {
+                tracing::warn!(holder = row.holder(), "a GitHub token could not be renewed: {}", failure.message);
+                self.store.note_failed_renewal(row).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shipped_profile_allows_every_host_that_githubs_token_is_for() {
+        let environment = [("TOOLYARD_DATA_DIR", "/nonexistent"), ("DEVBOX_RUNTIME_MODE", "docker")];
+        let environment = environment.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+        let settings = Arc::new(Settings::load_from(&environment, "/nonexistent".as_ref()).unwrap());
+        let (github, profile) = (Github::new(settings.clone()), settings.profiles().remove(0).1);
+        let (hosts, variable) = github.hosts_and_variable();
+        assert!(variable == "GH_TOKEN" && hosts.contains(&"api.github.com") && hosts.contains(&github.host()));
+        for host in hosts.into_iter().map(|host| toolyard_common::settings::host_and_port(host).unwrap().0) {
+            assert!(profile.allowlist().iter().any(|entry| entry.covers(&host, 443)), "{host}");
         }
     }
 }

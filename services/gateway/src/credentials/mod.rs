@@ -70,7 +70,10 @@ async fn keyring_for_site(service: Arc<Service>, request: Request<Hold>) -> Resu
     let (git_name, git_email) = author(&owner, &rows);
     let mut entries = Vec::new();
     for row in rows {
-        if let Some(Secrets { secret, .. }) = service.usable_secrets(&row).await? {
+        // One that another gateway could open stays listed, so that it does not come and go in the workspace.
+        let usable =
+            service.usable_secrets(&row).await?.or_else(|| service.secrets_of(&row).is_none().then(Secrets::default));
+        if let Some(Secrets { secret, .. }) = usable {
             let github_host = row.account.map(|account| account.0.host).unwrap_or_default();
             entries.push(KeyringEntry {
                 name: row.name,
@@ -92,9 +95,10 @@ async fn audit_refusal(service: Arc<Service>, request: Request<EgressRefusal>) -
         .because(&format!("{} Site: {site}.", excerpt(&cause, 400)));
     entry = entry.with_arguments(&toolyard_catalog::object! { "host": excerpt(&target, 300) }, None);
     entry.workspace = Some(excerpt(&workspace, 100)).filter(|name| !name.is_empty());
-    if let Ok(id) = owner.parse() {
-        let name = service.principal(id).await.ok().flatten().map(|row| row.name);
-        entry = entry.of((id, name.unwrap_or_default()));
+    if let Ok(id) = owner.parse()
+        && let Ok(Some(known)) = service.principal(id).await
+    {
+        entry = entry.of(known.who());
     }
     service.audit.record_cheap_refusal(entry);
     Ok(Empty {})
@@ -177,7 +181,7 @@ impl Service {
         for row in self.store.all_credentials().await?.into_iter().filter(|row| !self.vault.has_newest_key(&row.sealed))
         {
             match self.secrets_of(&row) {
-                Some(secrets) => self.store.reseal(&row, &self.seal(&row, &secrets)?, row.expires_at).await?,
+                Some(secrets) => self.store.reseal(&row, &self.seal(&row, &secrets)?).await?,
                 None => tracing::warn!(credential = row.name, holder = row.holder(), "it {WRONG_KEY}"),
             }
         }

@@ -4,16 +4,26 @@ use std::sync::Arc;
 
 use toolyard_catalog::{Code, Failure, Reply, object};
 use toolyard_proto::OwnerId;
+use toolyard_proto::v1::Principal;
+use toolyard_proto::v1::place_request::Target;
 
 use super::page::PATH;
 use super::{GITHUB, Linking, Secrets, WRONG_KEY, author};
 use crate::Service;
 use crate::store::CredentialRow;
 
-/// For a sandbox, the executor says only whose it is.
-pub async fn status(service: &Arc<Service>, caller: OwnerId, mut reply: Reply) -> Result<Reply, Failure> {
-    let Some(claimed) = reply.data.shift_remove("owner") else { return Ok(reply) };
-    let owner = claimed.as_str().unwrap_or_default().parse()?;
+/// For a sandbox, the executor says no more than that it is one.
+pub async fn status(
+    service: &Arc<Service>,
+    caller: &Principal,
+    workspace: Target,
+    mut reply: Reply,
+) -> Result<Reply, Failure> {
+    if reply.data.shift_remove("sandboxed").is_none() {
+        return Ok(reply);
+    }
+    let wanted = (caller.id.parse()?, workspace);
+    let (owner, caller) = (service.locate(&wanted, caller).await?.workspace.owner.parse()?, wanted.0);
     let described = describe(service, owner, owner == caller).await?;
     reply.data.extend(described.data);
     Ok(Reply { summary: described.summary, ..reply })

@@ -20,6 +20,8 @@ pub struct CredentialRow {
     pub sealed: Vec<u8>,
     pub account: Option<Json<Account>>,
     pub expires_at: Option<DateTime<Utc>>,
+    pub renewal_failed: bool,
+    /// When it was last set. Renewing and resealing leave this alone.
     pub updated_at: DateTime<Utc>,
 }
 
@@ -37,7 +39,8 @@ fn role_holder(role: &str) -> String {
 macro_rules! select_credentials {
     ($rest:literal) => {
         concat!(
-            "SELECT id, principal, role, name, hosts, header, variables, sealed, account, expires_at, updated_at
+            "SELECT id, principal, role, name, hosts, header, variables, sealed, account, expires_at, renewal_failed,
+                    updated_at
              FROM credentials ",
             $rest
         )
@@ -84,16 +87,36 @@ impl Store {
 
     /// A refresh token works once, so only the gateway that gets `true` may use it.
     pub async fn claim_renewal(&self, row: &CredentialRow) -> Stored<bool> {
-        let sql = "UPDATE credentials SET renewing_until = now() + interval '30 s'
+        let sql = "UPDATE credentials SET renewing_until = now() + interval '30 s', renewal_failed = false
                    WHERE id = $1 AND sealed = $2 AND coalesce(renewing_until < now(), true)";
         Ok(promptly(sqlx::query(sql).bind(row.id).bind(&row.sealed).execute(&self.pool)).await?.rows_affected() > 0)
     }
 
-    /// Does nothing if the credential has been replaced since `row` was read.
-    pub async fn reseal(&self, row: &CredentialRow, sealed: &[u8], expires_at: Option<DateTime<Utc>>) -> Stored<()> {
-        let sql =
-            "UPDATE credentials SET sealed = $3, expires_at = $4, renewing_until = NULL WHERE id = $1 AND sealed = $2";
-        let query = sqlx::query(sql).bind(row.id).bind(&row.sealed).bind(sealed).bind(expires_at);
+    /// This and the next two do nothing if the credential has been set anew since `row` was read.
+    pub async fn store_renewal(
+        &self,
+        row: &CredentialRow,
+        sealed: &[u8],
+        expires_at: Option<DateTime<Utc>>,
+    ) -> Stored<()> {
+        let sql = "UPDATE credentials SET sealed = $3, expires_at = $4, renewing_until = NULL WHERE id = $1 AND updated_at = $2";
+        let query = sqlx::query(sql).bind(row.id).bind(row.updated_at).bind(sealed).bind(expires_at);
         promptly(query.execute(&self.pool)).await.map(drop)
+    }
+
+    pub async fn note_failed_renewal(&self, row: &CredentialRow) -> Stored<()> {
+        let sql = "UPDATE credentials SET renewal_failed = true WHERE id = $1 AND updated_at = $2";
+        promptly(sqlx::query(sql).bind(row.id).bind(row.updated_at).execute(&self.pool)).await.map(drop)
+    }
+
+    pub async fn remove_unrenewable(&self, row: &CredentialRow) -> Stored<()> {
+        let sql = "DELETE FROM credentials WHERE id = $1 AND updated_at = $2";
+        promptly(sqlx::query(sql).bind(row.id).bind(row.updated_at).execute(&self.pool)).await.map(drop)
+    }
+
+    /// Does nothing if its secrets have changed since `row` was read.
+    pub async fn reseal(&self, row: &CredentialRow, sealed: &[u8]) -> Stored<()> {
+        let sql = "UPDATE credentials SET sealed = $3 WHERE id = $1 AND sealed = $2";
+        promptly(sqlx::query(sql).bind(row.id).bind(&row.sealed).bind(sealed).execute(&self.pool)).await.map(drop)
     }
 }

@@ -73,6 +73,11 @@ impl Store {
         sqlx::query(sql).bind(owner).execute(&self.pool).await.map(drop)
     }
 
+    pub async fn demote_writers(&self, workspace: WorkspaceId) -> sqlx::Result<()> {
+        let sql = "UPDATE workspaces SET readers = readers || writers, writers = '{}' WHERE id = $1";
+        sqlx::query(sql).bind(workspace).execute(&self.pool).await.map(drop)
+    }
+
     /// False if the heir has a workspace of that name. Whom it is shared with stays.
     pub async fn transfer(
         &self,

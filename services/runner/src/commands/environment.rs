@@ -19,6 +19,7 @@ use crate::sys;
 const LOGIN_TIME_LIMIT: Duration = Duration::from_secs(10);
 
 const SYSTEM_PROFILES: &[&str] = &["/etc/profile", "/etc/profile.d"];
+const SYSTEM_FOLDERS: &str = "/usr/local/sbin /usr/local/bin /usr/sbin /usr/bin /sbin /bin /usr/local/games /usr/games";
 const USER_PROFILES: &[&str] = &[".bash_profile", ".bash_login", ".profile", ".bashrc", ".zprofile", ".zshenv"];
 
 /// So that no command waits for a pager, an editor or a prompt. `true` as git's editor accepts a prepared
@@ -79,7 +80,7 @@ impl LoginEnvironment {
             );
         }
         let (mut variables, problem) = match log_in(config, &base, self.as_root, processes, scratch).await {
-            Ok(login) => (with_base_path(login, &base), None),
+            Ok(login) => (with_base_path(login, &base, config.sandbox.is_some()), None),
             Err(error) => (base, Some(format!("The login profile was not applied: {error:#}."))),
         };
         variables.extend(UNATTENDED.iter().map(|(name, value)| (name.into(), value.into())));
@@ -124,13 +125,16 @@ async fn log_in(
     Ok(variables)
 }
 
-/// Debian's profile replaces `PATH`. Programs that the server could find stay findable, after the login ones.
-fn with_base_path(mut login: Variables, base: &Variables) -> Variables {
+/// Debian's profile replaces `PATH`. Programs that the server could find stay findable, after the login ones. An
+/// image's order, as with a virtual environment first, also holds against the system's folders.
+fn with_base_path(mut login: Variables, base: &Variables, is_an_images: bool) -> Variables {
     let folders = |variables: &Variables| -> Vec<PathBuf> {
         variables.get(OsStr::new("PATH")).map(|path| env::split_paths(path).collect()).unwrap_or_default()
     };
-    let mut path = folders(&login);
-    for folder in folders(base) {
+    let is_systems = |folder: &PathBuf| SYSTEM_FOLDERS.split(' ').any(|system| folder == Path::new(system));
+    let (last, mut path): (Vec<_>, Vec<_>) =
+        folders(&login).into_iter().partition(|folder| is_an_images && is_systems(folder));
+    for folder in folders(base).into_iter().chain(last) {
         if !path.contains(&folder) {
             path.push(folder);
         }

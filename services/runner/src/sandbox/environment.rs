@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use toolyard_proto::PROXY_ADDRESS;
-use toolyard_proto::v1::RunnerConfig;
+use toolyard_proto::v1::{RunnerConfig, SandboxConfig};
 
 use super::Sandbox;
 
@@ -33,7 +33,7 @@ const BUNDLE_VARIABLES: [&str; 7] = [
 impl Sandbox {
     /// `folder` takes the files.
     pub fn complete(&self, config: &mut RunnerConfig, folder: &Path) {
-        let (given, sandbox) = (std::mem::take(&mut config.base_env), config.sandbox.clone().unwrap_or_default());
+        let (given, sandbox) = (std::mem::take(&mut config.base_env), config.sandbox.take().unwrap_or_default());
         let mut set = |name: &str, value: &str| drop(config.base_env.insert(name.to_owned(), value.to_owned()));
         set("PATH", DEFAULT_PATH);
         set("LANG", "C.UTF-8");
@@ -59,7 +59,7 @@ impl Sandbox {
         };
         if !sandbox.trusted_pem.is_empty() {
             let own = std::env::var("SSL_CERT_FILE").into_iter().chain(SYSTEM_BUNDLES.map(String::from));
-            let system = own.filter_map(|path| fs::read_to_string(path).ok()).next().unwrap_or_default();
+            let system = own.filter_map(|path| fs::read_to_string(path).ok()).next().unwrap_or(sandbox.fallback_pem);
             let bundle = file("authorities.pem", &format!("{system}\n{}", sandbox.trusted_pem));
             BUNDLE_VARIABLES.iter().for_each(|name| set(name, &bundle));
             set("NODE_EXTRA_CA_CERTS", &bundle);
@@ -69,6 +69,7 @@ impl Sandbox {
             set("GIT_CONFIG_SYSTEM", &file("gitconfig", &sandbox.git_config));
         }
         config.base_env.extend(given);
+        config.sandbox = Some(SandboxConfig { trusted_pem: String::new(), fallback_pem: String::new(), ..sandbox });
     }
 }
 

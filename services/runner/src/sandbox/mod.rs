@@ -27,6 +27,9 @@ pub struct Options {
     /// A folder to give to the user
     #[arg(long)]
     own: Vec<PathBuf>,
+    /// A folder to close to all but root
+    #[arg(long)]
+    hide: Option<PathBuf>,
     /// Keep the means to start commands as root
     #[arg(long)]
     keep_root: bool,
@@ -51,6 +54,8 @@ impl Sandbox {
             sys::give(folder, account.uid, account.gid)
                 .with_context(|| format!("cannot prepare {}", folder.display()))?;
         }
+        // Some runtimes honour a mount's mode only at a container's first start.
+        options.hide.iter().try_for_each(|folder| sys::set_mode(folder, 0o700)).context("cannot hide the socket")?;
         name_this_machine();
         let memory = sys::MemoryWatch::open();
         let build = std::env::current_exe().and_then(|program| fs::read_to_string(program.with_file_name("build")));

@@ -128,8 +128,8 @@ pub fn command_line(pid: u32) -> String {
     String::from_utf8_lossy(&line).replace('\0', " ").trim().to_owned()
 }
 
-pub fn stop_requests() -> io::Result<tokio::signal::unix::Signal> {
-    signal(SignalKind::terminate())
+pub fn stop_requests(in_sandbox: bool) -> io::Result<tokio::signal::unix::Signal> {
+    signal(if in_sandbox { SignalKind::from_raw(toolyard_proto::SANDBOX_STOP_SIGNAL) } else { SignalKind::terminate() })
 }
 
 /// Whether SIGKILL ended the command or, as a shell reports it, the last program that it ran.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use bollard::models::*;
 use toolyard_common::settings::Profile;
-use toolyard_proto::runner_dir;
+use toolyard_proto::{SANDBOX_STOP_SIGNAL, runner_dir};
 
 use super::engine::Labels;
 use super::kit;
@@ -63,7 +63,7 @@ impl Blueprint<'_> {
         let mut binds =
             vec![format!("{}:{KIT}:ro,z", self.kit.display()), format!("{}:{PRIVATE}/link:z", self.link.display())];
         let socket = format!("{PRIVATE}/link/{}", runner_dir::SOCKET);
-        let mut arguments = vec!["--state-dir", STATE, "--socket", &socket];
+        let mut arguments = vec!["--state-dir", STATE, "--socket", &socket, "--hide", PRIVATE];
         let mut user = profile.user.as_deref().unwrap_or("1000");
         match storage {
             Some(Storage { files, is_hosts, mounted_at, home, is_read_only }) => {
@@ -114,7 +114,7 @@ impl Blueprint<'_> {
             user: Some("0:0".to_owned()),
             working_dir: Some("/".to_owned()),
             hostname: Some(if storage.is_some() { "workspace" } else { "sandbox" }.to_owned()),
-            stop_signal: Some("SIGTERM".to_owned()),
+            stop_signal: Some(SANDBOX_STOP_SIGNAL.to_string()),
             healthcheck: Some(HealthConfig { test: Some(vec!["NONE".to_owned()]), ..HealthConfig::default() }),
             host_config: Some(host_config),
             labels: Some(self.labels),

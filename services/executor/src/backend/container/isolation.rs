@@ -1,13 +1,15 @@
 //! A container's life besides starting: sleep, replacement, read-only twins, and what is left behind.
 
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
+use prost::Message;
 use serde_json::json;
 use toolyard_catalog::{JsonObject, object};
 use toolyard_common::settings::Profile;
 use toolyard_proto::JobId;
-use toolyard_proto::v1::{Confinement, Workspace};
+use toolyard_proto::v1::{Confinement, Workspace, WorkspaceReport};
 
 use super::engine::{self, Labels};
 use super::layout::*;
@@ -43,6 +45,32 @@ impl Isolation for Containers {
 
     fn has_storage(&self, workspace: &Workspace) -> bool {
         self.layout(workspace).has(Note::HasVolumes) || self.hosts_folder(workspace).is_some()
+    }
+
+    async fn has_lost_storage(&self, workspace: &Workspace) -> bool {
+        let layout = self.layout(workspace);
+        let mut is_lost = self.hosts_folder(workspace).is_some_and(|folder| !folder.is_dir());
+        for volume in layout.volumes() {
+            is_lost |= async { self.engine().await?.has_volume(&volume).await }.await.is_ok_and(|is_there| !is_there);
+        }
+        is_lost && layout.has(Note::HasVolumes)
+    }
+
+    fn keep_report(&self, workspace: &Workspace, report: &WorkspaceReport) {
+        let layout = self.layout(workspace);
+        // A report that is cut short would pass for one with fewer repositories.
+        if !layout.has(Note::Awake)
+            && let Ok(mut staged) = tempfile::NamedTempFile::new_in(layout.folder())
+            && staged.write_all(&report.encode_to_vec()).is_ok()
+        {
+            let _ = staged.persist(layout.path_of(Note::LastSeen));
+        }
+    }
+
+    fn kept_report(&self, workspace: &Workspace) -> Option<WorkspaceReport> {
+        let report =
+            WorkspaceReport::decode(std::fs::read(self.layout(workspace).path_of(Note::LastSeen)).ok()?.as_slice());
+        report.ok().filter(|report| report.taken_unix_ms > 0)
     }
 
     async fn rest(&self, workspace: &Workspace) {
@@ -110,6 +138,11 @@ impl Isolation for Containers {
             "status": state.status.map_or_else(|| "missing".to_owned(), |status| status.to_string()),
             "startedAt": state.started_at,
             "mounts": mounts,
+            "limits": container.host_config.map(|made| json!({
+                "memoryBytes": made.memory.filter(|bytes| *bytes > 0),
+                "cpus": made.cpu_quota.zip(made.cpu_period).filter(|(quota, period)| *quota > 0 && *period > 0).map(|(quota, period)| quota as f64 / period as f64),
+                "processes": made.pids_limit.filter(|count| *count > 0),
+            })),
             "hostWorkspacePath": self.hosts_folder(workspace),
         })
     }

@@ -30,6 +30,8 @@ pub enum Note {
     HasVolumes,
     Awake,
     Replacing,
+    /// It holds a `WorkspaceReport`.
+    LastSeen,
 }
 
 /// Of one workspace.
@@ -81,11 +83,12 @@ impl Layout<'_> {
         let _ = fs::remove_file(self.path_of(note));
     }
 
-    fn path_of(&self, note: Note) -> PathBuf {
+    pub fn path_of(&self, note: Note) -> PathBuf {
         self.folder().join(match note {
             Note::HasVolumes => "has-volumes",
             Note::Awake => "awake",
             Note::Replacing => "replacing",
+            Note::LastSeen => "last-seen",
         })
     }
 }

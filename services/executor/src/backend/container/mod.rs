@@ -157,7 +157,11 @@ impl Containers {
                      devbox_recreate applies that, and keeps the files"
                 );
                 // Podman has no such call, and takes new limits at the next recreate.
-                let _ = engine.docker.update_container(name, blueprint::limits(profile)).await;
+                if let Err(error) =
+                    engine::found(engine.docker.update_container(name, blueprint::limits(profile)).await)
+                {
+                    tracing::warn!(container = name, "it keeps the limits that it had: {error:#}");
+                }
             }
             None => {
                 self.images.fetch(&engine.docker, blueprint.image).await?;
@@ -273,6 +277,9 @@ impl Backend for Containers {
             // An executor was lost in the middle of it. The old container is the last to go.
             let is_past_return = self.engine().await?.inspect(&layout.container(&Purpose::Main)).await?.is_none();
             self.settle_replacement(berth.workspace, is_past_return).await?;
+        }
+        if !matches!(berth.purpose, Purpose::ReadOnly(_)) {
+            layout.clear(Note::LastSeen);
         }
         match berth.purpose {
             Purpose::Main => layout.set(Note::Awake)?,
