@@ -1,8 +1,6 @@
 # shellcheck shell=bash
 # Sourced by the rig's scripts: where the engines keep their images, and how they start and stop.
 
-rig=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-root=$(cd "$rig/../.." && pwd)
 store=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/engines
 run=$(mktemp -d /tmp/toolyard-rig-XXXXXX)
 export PATH=$store/compose/bin:$PATH:/usr/sbin:/sbin
@@ -53,12 +51,13 @@ start_docker() {
 # crun refuses hybrid cgroups, and Podman's default limits can be above the machine's.
 printf '[containers]\ndefault_ulimits = ["nofile=%s:%s", "nproc=%s:%s"]\n' 4096 4096 4096 4096 > "$run/containers.conf"
 # Its monitor writes to the current folder when memory runs out.
+# shellcheck disable=SC2034
 podman=(env --chdir "$run" CONTAINERS_CONF="$run/containers.conf" podman --root "$store/podman" --runroot "$store/podman-run"
   --tmpdir "$store/podman-tmp" --storage-driver overlay --runtime runc --cgroup-manager cgroupfs --events-backend none)
 
 stop_daemons() {
   for pid in "${daemons[@]}"; do
-    kill "$pid" 2> /dev/null && wait "$pid" || true
+    if kill "$pid" 2> /dev/null; then wait "$pid" || true; fi
   done
   rm -rf --one-file-system "$run" 2> /dev/null || true
 }

@@ -21,7 +21,7 @@ echo 'nameserver 127.0.0.1' > "$run/resolv.conf"
 mount --bind "$run/hosts" /etc/hosts
 mount --bind "$run/resolv.conf" /etc/resolv.conf
 
-start_docker
+start_docker --iptables=true
 start_daemon podman "${podman[@]}" system service --time 0 "unix://$run/podman.sock"
 await_daemon podman docker --host "unix://$run/podman.sock" version
 export TOOLYARD_E2E_DOCKER=$DOCKER_HOST TOOLYARD_E2E_PODMAN=unix://$run/podman.sock TOOLYARD_E2E_APT=$store/apt

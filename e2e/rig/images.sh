@@ -11,6 +11,8 @@ if [ "${1:-}" != --in-namespace ]; then
 fi
 # shellcheck source=e2e/rig/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+rig=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+root=$(cd "$rig/../.." && pwd)
 
 if ! command -v docker-compose > /dev/null; then
   micromamba create --quiet --yes --prefix "$store/compose" --channel conda-forge docker-compose

@@ -14,7 +14,7 @@ sandbox:
   backend: local
   enable_local_backend: true
   timeout_sec: 3
-  memory_mb: 256
+  memory_mb: "256"
   network_enable: true
 languages:
   python:
@@ -93,7 +93,7 @@ async fn a_codebox_file_that_cannot_be_converted_gets_its_cause() {
         ("sandbox:\n  backend: lxc", "docker, podman or local"),
         ("sandbox:\n  timeout_sec: 0", "above 0"),
         ("sandbox:\n  memory_mb: 4", "memory must be at least"),
-        ("sandbox:\n  timeout_sec: soon", "line 2"),
+        ("sandbox:\n  timeout_sec: soon", "timeout_sec must be a whole number"),
         ("languages:\n  python: [a\n", "line 2"),
         ("name: something else", "not Codebox's"),
     ] {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value as Json;
 use toml::{Table, Value};
@@ -33,9 +33,9 @@ struct Sandbox {
     backend: Option<String>,
     enable_local_backend: Option<bool>,
     network_enabled: Option<bool>,
-    timeout_sec: Option<u32>,
-    memory_mb: Option<u32>,
-    max_artifact_size_mb: Option<u32>,
+    timeout_sec: Option<String>,
+    memory_mb: Option<String>,
+    max_artifact_size_mb: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -114,9 +114,14 @@ fn code(given: Sandbox, notes: &mut Vec<String>) -> Result<Table> {
         Some("local") => bail!("sandbox.backend is local, but sandbox.enable_local_backend is not true"),
         Some(other) => bail!("sandbox.backend must be docker, podman or local, not {other:?}"),
     };
-    let amounts = [given.timeout_sec, given.memory_mb, given.max_artifact_size_mb];
-    ensure!(!amounts.contains(&Some(0)), "sandbox.timeout_sec, memory_mb and max_artifact_size_mb must be above 0");
-    if given.timeout_sec > Some(45) {
+    // As text, since Codebox also takes a number in quotes.
+    let amount = |key: &str, text: &Option<String>| {
+        let number = text.as_ref().map(|text| text.trim().parse().ok().filter(|number: &u32| *number > 0));
+        number.map(|number| number.with_context(|| format!("sandbox.{key} must be a whole number above 0"))).transpose()
+    };
+    let (seconds, memory) = (amount("timeout_sec", &given.timeout_sec)?, amount("memory_mb", &given.memory_mb)?);
+    let artifacts = amount("max_artifact_size_mb", &given.max_artifact_size_mb)?;
+    if seconds > Some(45) {
         notes.push("a run also ends at TOOLYARD_DETACH_SECONDS (45), because clients hang up at about 60 s".to_owned());
     }
     let network = if given.network_enabled == Some(true) { "open" } else { "none" };
@@ -124,9 +129,8 @@ fn code(given: Sandbox, notes: &mut Vec<String>) -> Result<Table> {
         amount.map(|amount| (key.to_owned(), Value::from(format!("{amount}{unit}"))))
     };
     let mut sandbox = toml::toml! { backend = backend network = network };
-    sandbox.extend(with_unit("memory", given.memory_mb, "mb"));
-    let limits =
-        [with_unit("timeout", given.timeout_sec, "s"), with_unit("max_artifacts", given.max_artifact_size_mb, "mb")];
+    sandbox.extend(with_unit("memory", memory, "mb"));
+    let limits = [with_unit("timeout", seconds, "s"), with_unit("max_artifacts", artifacts, "mb")];
     Ok(limits.into_iter().flatten().chain([("sandbox".to_owned(), sandbox.into())]).collect())
 }
 

@@ -20,5 +20,6 @@ pub fn run(ImportCommand::Codebox { file }: ImportCommand) -> Result<()> {
     let converted = toml::to_string_pretty(&table)?;
     ConfigFile::parse(&converted, "once converted".as_ref()).with_context(|| file.display().to_string())?;
     notes.iter().for_each(|note| eprintln!("note: {}", crate::operator::printable(note)));
-    crate::print(&converted)
+    // It may be appended to a file whose last line has no end.
+    crate::print(&format!("\n{}\n", converted.trim_end()))
 }
