@@ -33,7 +33,7 @@ await_daemon() {
 }
 
 start_docker() {
-  echo '{}' > "$run/daemon.json"
+  echo '{"runtimes": {"runsc": {"path": "runsc", "runtimeArgs": ["--host-uds=create", "--network=none"]}}}' > "$run/daemon.json"
   # Its own containerd, since dockerd would take the machine's if there is one.
   printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n' > "$run/containerd.toml"
   start_daemon containerd containerd --config "$run/containerd.toml" --root "$store/containerd" \

@@ -5,7 +5,7 @@ if [ "${1:-}" != --in-namespace ]; then
   # shellcheck source=deploy/prerequisites.sh
   source "$(dirname "${BASH_SOURCE[0]}")/../../deploy/prerequisites.sh"
   install_missing dockerd:docker.io iptables:iptables ip:iproute2 podman:podman runc:runc debootstrap:debootstrap \
-    busybox:busybox-static
+    busybox:busybox-static runsc:runsc
   # The engines' mounts end with this script.
   exec unshare --mount "$0" --in-namespace
 fi

@@ -170,3 +170,21 @@ async fn an_images_own_path_comes_before_the_systems_folders() {
     let path = server.client.sh("echo $PATH").await;
     assert!(path.starts_with("/home/dev/.local/bin:/opt/venv/bin:/usr/local/sbin:"), "{path}");
 }
+
+#[tokio::test]
+async fn workspaces_and_code_runs_work_under_gvisor() {
+    let gvisor = "backend = 'container'\nruntime = 'runsc'";
+    let toml = format!(
+        "[profiles.container]\n{gvisor}\n[code.sandbox]\n{gvisor}\n[languages.python]\nimage = '{WORKSPACE_IMAGE}'\nwarm = 0"
+    );
+    let server = Server::configured(&toml, &[]).await;
+    let client = &server.client;
+    assert_eq!(client.sh("dmesg | grep -c 'Starting gVisor'; id -u; echo kept > f; ! touch /opt/x").await, "1\n1000\n");
+    client.as_root("touch /opt/x").await.succeeded();
+    let escapes = json!({ "command": "(setsid sleep 600 &); sleep 600", "timeout_seconds": 2 });
+    client.call("devbox_exec", escapes).await.failed("TIMED_OUT", &[]);
+    assert!(client.sh("! pgrep sleep && curl -s http://other.1.test/").await.contains("allowlist"));
+    client.ok("devbox_restart", json!({})).await;
+    assert_eq!(client.sh("cat f; ls /opt").await, "kept\nx\n");
+    assert!(client.run_code("python", "import os; os.system('dmesg')").await.succeeded().stdout().contains("gVisor"));
+}

@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
+use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, getegid, geteuid, getresuid, setgroups, setresgid, setresuid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
@@ -37,8 +38,11 @@ pub fn give(folder: &Path, uid: u32, gid: u32) -> io::Result<()> {
 /// The executor may be any user. The folders on the way are what keeps others out.
 pub fn listen_for_anyone(path: &Path) -> io::Result<UnixListener> {
     let _ = fs::remove_file(path);
-    let listener = UnixListener::bind(path)?;
-    fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
+    // gVisor does not let a socket's mode be changed afterwards.
+    let usual = umask(Mode::empty());
+    let listener = UnixListener::bind(path);
+    umask(usual);
+    let listener = listener?;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }

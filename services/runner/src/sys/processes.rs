@@ -2,12 +2,13 @@
 //!
 //! A command's descendants are found by a mark: a number in a resource limit that Linux no longer enforces
 //! (`RLIMIT_LOCKS`). Every child inherits it, through `setsid`, a double fork and `env -i` alike, and it needs no
-//! cgroup and no privilege.
+//! cgroup and no privilege. Where that limit cannot be set, as under gVisor, the mark is a variable, which `env -i` drops.
 
 use std::collections::HashSet;
 use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
@@ -16,6 +17,9 @@ use nix::sys::signal::{kill, killpg};
 use nix::unistd::Pid;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
+
+const MARK_VARIABLE: &str = "TOOLYARD_COMMAND";
+static MARKS_BY_VARIABLE: AtomicBool = AtomicBool::new(false);
 
 pub type PipeReader = pipe::Receiver;
 
@@ -59,8 +63,10 @@ pub fn user_id() -> u32 {
 pub fn spawn_marked(command: &mut Command, mark: Mark) -> io::Result<Child> {
     // Marking ourselves for a moment keeps `posix_spawn`, which a hook between fork and exec would rule out.
     let (own, hard) = getrlimit(Resource::RLIMIT_LOCKS)?;
-    if hard == RLIM_INFINITY {
-        setrlimit(Resource::RLIMIT_LOCKS, u64::from(mark.family) << 32 | u64::from(mark.command), hard)?;
+    let number = u64::from(mark.family) << 32 | u64::from(mark.command);
+    if hard != RLIM_INFINITY || setrlimit(Resource::RLIMIT_LOCKS, number, hard).is_err() {
+        MARKS_BY_VARIABLE.store(true, Ordering::Relaxed);
+        command.env(MARK_VARIABLE, number.to_string());
     }
     let child = command.process_group(0).spawn();
     let _ = setrlimit(Resource::RLIMIT_LOCKS, own, hard);
@@ -178,7 +184,13 @@ impl Process {
 }
 
 fn mark_of(pid: u32) -> Option<Mark> {
-    let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
-    let soft: u64 = limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok()?;
+    let soft: u64 = if MARKS_BY_VARIABLE.load(Ordering::Relaxed) {
+        let variables = fs::read(format!("/proc/{pid}/environ")).ok()?;
+        let (_, number) = super::parse_environment(&variables).find(|(name, _)| name == MARK_VARIABLE)?;
+        number.to_str()?.parse().ok()?
+    } else {
+        let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+        limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok()?
+    };
     Some(Mark { family: u32::try_from(soft >> 32).ok()?, command: u32::try_from(soft & 0xFFFF_FFFF).ok()? })
 }

@@ -169,6 +169,12 @@ impl Containers {
                     .labels
                     .extend([(TERMS_LABEL.to_owned(), terms), (LINK_LABEL.to_owned(), link.display().to_string())]);
                 engine.create(name, blueprint.body()).await?;
+                let started = engine.start(name).await;
+                // It holds nothing yet, and a second start would fail with a less telling cause.
+                if started.is_err() && !engine.is_running(name).await? {
+                    engine.remove(name).await?;
+                }
+                return started;
             }
         }
         engine.start(name).await
