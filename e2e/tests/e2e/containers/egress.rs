@@ -116,20 +116,22 @@ async fn even_an_open_profile_reaches_neither_the_platform_nor_another_persons_w
     let ports = [fleet.postgres.port, fleet.nats.port, fleet.client.port, watched.local_addr().unwrap().port(), 8000];
     let probe = format!(
         r#"
-import os, socket, subprocess
+import os, pathlib, socket
 for port in {ports:?}:
     print(socket.socket().connect_ex(("127.0.0.1", port)) != 0, end=" ")
     for host in ["127.0.0.1", "localhost", "0x7f.1", "[::ffff:127.0.0.1]"]:
         proxy = socket.create_connection(("127.0.0.1", 18080))
         proxy.sendall(f"CONNECT {{host}}:{{port}} HTTP/1.1\r\n\r\n".encode())
         print(proxy.recv(12)[9:].decode(), end=" ")
-print(os.path.exists({engine:?}), flush=True)
+mounted = [pathlib.Path(line.split()[1]) for line in open("/proc/mounts") if "/.toolyard/private" not in line]
+devices = [name for _, name in socket.if_nameindex() if name.startswith("eth")]
+print(os.path.exists({engine:?}), [path for path in mounted if path.is_socket()], devices, flush=True)
 os.system("find / -name anns-file -o -type s -not -path '/.toolyard/private/*' 2>/dev/null")
 os.system("curl -sf https://{other}/hello")"#,
         engine = &Engine::get().address[7..],
         other = forge.other,
     );
-    let expected = format!("{}False\nhello\n", "True 403 403 403 403 ".repeat(ports.len()));
+    let expected = format!("{}False [] []\nhello\n", "True 403 403 403 403 ".repeat(ports.len()));
     bob.write("probe.py", &probe).await;
     for answer in [
         bob.exec("python3 probe.py").await,

@@ -185,6 +185,6 @@ async fn workspaces_and_code_runs_work_under_gvisor() {
     client.call("devbox_exec", escapes).await.failed("TIMED_OUT", &[]);
     assert!(client.sh("! pgrep sleep && curl -s http://other.1.test/").await.contains("allowlist"));
     client.ok("devbox_restart", json!({})).await;
-    assert_eq!(client.sh("cat f; ls /opt").await, "kept\nx\n");
+    assert_eq!(client.sh("cat f; echo /opt/*").await, "kept\n/opt/x\n");
     assert!(client.run_code("python", "import os; os.system('dmesg')").await.succeeded().stdout().contains("gVisor"));
 }
