@@ -29,7 +29,7 @@ pub struct Launch {
 
 #[derive(Deserialize, JsonSchema)]
 pub struct AsUser {
-    /// Default: the workspace's user.
+    /// Default: the workspace's user. A container has no sudo: pass root for apt-get.
     pub user: Option<String>,
 }
 
