@@ -13,7 +13,7 @@ cd "$root"
 source deploy/prerequisites.sh
 
 plain_tiers=(unit host)
-all_tiers=("${plain_tiers[@]}" faults identity containers podman compose)
+all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes)
 
 tiers=()
 selection=()
@@ -56,6 +56,14 @@ with_engine() {
   black_box "${@:2}"
 }
 
+with_cluster() {
+  local rig=(e2e/rig/cluster.sh env TOOLYARD_E2E_BACKEND=kubernetes)
+  e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
+  install_missing openssl:openssl
+  deploy/build-runner.sh
+  black_box "$@"
+}
+
 for tier in "${tiers[@]}"; do
   echo "== $tier"
   case $tier in
@@ -74,5 +82,6 @@ for tier in "${tiers[@]}"; do
     containers) with_engine docker suite:: sandbox:: containers:: ;;
     podman) with_engine podman sandbox:: suite::commands suite::edits suite::workspaces containers::lifecycle --skip outlasts ;;
     compose) with_engine docker compose:: ;;
+    kubernetes) with_cluster suite:: sandbox:: kubernetes:: ;;
   esac
 done

@@ -12,3 +12,6 @@ RUN apt-get update \
 RUN printf '%s\n' 'export PATH="$HOME/.local/bin:$PATH"' 'export NPM_CONFIG_PREFIX="$HOME/.local"' \
         > /etc/profile.d/home-installs.sh
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 LANG=C.UTF-8
+
+# A pod starts without root, so the runner cannot add its user there.
+RUN useradd --uid 1000 --user-group --home-dir /home/dev --no-create-home --shell /bin/bash dev

@@ -7,6 +7,7 @@ mod flood;
 mod identity;
 mod jobs;
 mod latency;
+mod scale;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -30,6 +31,12 @@ async fn main() -> ExitCode {
     }
     if is_wanted("history") {
         jobs::history(&mut report).await;
+    }
+    if is_wanted("sites") {
+        scale::waiting_jobs(&mut report).await;
+    }
+    if is_wanted("idle") {
+        scale::idle_sites(&mut report).await;
     }
     // Only by name: it runs in the rig's network namespace, with the engine as every server's back end.
     if names == ["containers"] {

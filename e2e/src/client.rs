@@ -16,6 +16,7 @@ const CLIENT_DEADLINE: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
+    pub host: String,
     pub port: u16,
     pub token: Option<String>,
 }
@@ -112,11 +113,11 @@ pub fn messages_in(body: &str) -> Vec<Value> {
 impl Client {
     pub fn new(port: u16, token: Option<String>) -> Self {
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).redirect(reqwest::redirect::Policy::none());
-        Self { http: http.timeout(CLIENT_DEADLINE).build().unwrap(), port, token }
+        Self { http: http.timeout(CLIENT_DEADLINE).build().unwrap(), host: "127.0.0.1".to_owned(), port, token }
     }
 
     pub fn url(&self, path: &str) -> String {
-        format!("http://127.0.0.1:{}{path}", self.port)
+        format!("http://{}:{}{path}", self.host, self.port)
     }
 
     /// With no header of ours.

@@ -13,9 +13,11 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// The one that `TOOLYARD_E2E_BACKEND` names. `None` for the host back end.
+    /// The one that `TOOLYARD_E2E_BACKEND` names. `None` for the other back ends.
     pub fn of_suite() -> Option<Self> {
-        let backend = std::env::var("TOOLYARD_E2E_BACKEND").ok().filter(|backend| backend != "host")?;
+        let backend = std::env::var("TOOLYARD_E2E_BACKEND")
+            .ok()
+            .filter(|backend| ["docker", "podman"].contains(&backend.as_str()))?;
         let address = std::env::var(format!("TOOLYARD_E2E_{}", backend.to_uppercase()));
         Some(Self { address: address.expect("the engines are started by e2e/rig/engines.sh") })
     }

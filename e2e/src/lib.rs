@@ -4,7 +4,9 @@
 
 mod balancer;
 mod client;
+mod cluster;
 mod engine;
+mod network_plugin;
 mod process;
 mod proxy;
 mod rigs;
@@ -16,7 +18,9 @@ use std::time::{Duration, Instant};
 
 pub use crate::balancer::Balancer;
 pub use crate::client::{Answer, Client, messages_in};
+pub use crate::cluster::{Namespace, SERVICES_IMAGE, attempt, is_on_kubernetes};
 pub use crate::engine::{Engine, WORKSPACE_IMAGE};
+pub use crate::network_plugin::NetworkPlugin;
 pub use crate::process::{Process, descendants, is_alive, resident_kib, signal};
 pub use crate::proxy::{Line, Proxy};
 pub use crate::rigs::{Nats, Postgres, await_port, free_port};

@@ -90,6 +90,18 @@ impl Postgres {
         self.try_sql(sql).await.unwrap()
     }
 
+    /// By `pg_dump` and `pg_restore`, as the manual has it.
+    pub async fn copy_to(&self, empty: &Self) {
+        let mut dump = Self::program("pg_dump");
+        dump.args(["--format=custom", "--schema=toolyard", &self.url()]).stdout(std::process::Stdio::piped());
+        let mut dump = dump.spawn().unwrap();
+        let mut restore = tokio::process::Command::from(Self::program("pg_restore"));
+        restore
+            .args(["--no-owner", "--single-transaction", "--dbname", &empty.url()])
+            .stdin(dump.stdout.take().unwrap());
+        assert!(restore.status().await.unwrap().success() && dump.wait().unwrap().success());
+    }
+
     /// Signals the server and each of its processes.
     pub fn signal_all(&mut self, which: Signal) -> Vec<u32> {
         // Stopped first, so that it starts no process that would be missed.

@@ -83,7 +83,8 @@ impl Folder {
     /// The living runners of every data directory in here.
     pub fn runners(&self) -> Vec<u32> {
         let in_containers = self.container_sites().into_iter().flat_map(|data| Engine::get().runners(&data));
-        self.runners_in("").into_iter().chain(in_containers).collect()
+        let in_pods = self.namespace().into_iter().flat_map(|namespace| namespace.processes("--in-pod"));
+        self.runners_in("").into_iter().chain(in_containers).chain(in_pods).collect()
     }
 
     fn container_sites(&self) -> Vec<PathBuf> {
@@ -111,6 +112,10 @@ impl Drop for Folder {
     /// Runners outlive their servers by design.
     fn drop(&mut self) {
         self.container_sites().iter().for_each(|data| Engine::get().remove_site(&crate::engine::fingerprint(data)));
+        if let Some(namespace) = self.namespace() {
+            let _ = namespace.attempt("delete pods --all --grace-period=1 --wait=false", "");
+            let _ = namespace.attempt(&format!("delete namespace {} --wait=false", namespace.0), "");
+        }
         for runner in self.runners_in("") {
             signal(runner, Signal::SIGSTOP);
             descendants(runner).into_iter().chain([runner]).for_each(|pid| signal(pid, Signal::SIGKILL));
@@ -139,7 +144,9 @@ impl Server {
     pub async fn configured(toml: &str, settings: Settings<'_>) -> Self {
         let (folder, engine) = (Folder::default(), Engine::of_suite());
         fs::write(folder.join("toolyard.toml"), toml).unwrap();
-        let backend: Vec<_> = engine.iter().flat_map(Engine::settings).collect();
+        let in_pods = if crate::is_on_kubernetes() { folder.make_namespace() } else { Vec::new() };
+        let in_pods = in_pods.iter().map(|(name, value)| (*name, value.as_str()));
+        let backend: Vec<_> = engine.iter().flat_map(Engine::settings).chain(in_pods).collect();
         Self::start_in(folder, &[&backend, settings].concat(), |_| {}).await
     }
 

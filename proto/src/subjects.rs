@@ -228,3 +228,9 @@ pub fn realm(subject: &str) -> &str {
 pub fn site_of(subject: &str) -> Option<SiteId> {
     realm(subject).strip_prefix("site.")?.parse().ok()
 }
+
+/// The service and the method, such as `executor.call`.
+pub fn without_ids(subject: &str) -> String {
+    let service = subject.split('.').nth(if subject.starts_with("site.") { 2 } else { 1 });
+    format!("{}.{}", service.unwrap_or_default(), subject.rsplit('.').next().unwrap_or_default())
+}

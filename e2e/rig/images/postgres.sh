@@ -4,7 +4,7 @@ set -eu
 [ "$1" = postgres ] || exec "$@"
 as_postgres="setpriv --reuid postgres --regid postgres --init-groups"
 install -d -o postgres -g postgres -m 700 "$PGDATA"
-install -d -o postgres -g postgres /var/run/postgresql
+if [ "$(id -u)" = 0 ]; then install -d -o postgres -g postgres /var/run/postgresql; else as_postgres=; fi
 if [ ! -s "$PGDATA/PG_VERSION" ]; then
   install -o postgres -m 400 "$POSTGRES_PASSWORD_FILE" /tmp/password
   $as_postgres initdb --username "$POSTGRES_USER" --pwfile /tmp/password --encoding UTF8 --no-sync

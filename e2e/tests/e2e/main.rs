@@ -6,6 +6,7 @@ mod containers;
 mod faults;
 mod host;
 mod identity;
+mod kubernetes;
 mod sandbox;
 mod suite;
 

@@ -14,6 +14,10 @@ macro_rules! codes {
                 match self { $(Self::$variant => $name,)+ }
             }
 
+            pub fn named(name: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|code| code.name() == name)
+            }
+
             pub(crate) fn about(self) -> &'static str {
                 match self { $(Self::$variant => $about,)+ }
             }
@@ -32,7 +36,7 @@ codes! {
     NoWorker "NO_WORKER" "No executor is online for the workspace. Nothing was done.",
     WorkspaceNotFound "WORKSPACE_NOT_FOUND" "The caller has no workspace of that name.",
     WorkspaceUnavailable "WORKSPACE_UNAVAILABLE" "The workspace could not be started. Nothing was done.",
-    WorkspaceStarting "WORKSPACE_STARTING" "The image or the set-up script is not ready yet. Nothing was done.",
+    WorkspaceStarting "WORKSPACE_STARTING" "The image, the pod or the set-up script is not ready yet. Nothing was done.",
     NotHeld "NOT_HELD" "The workspace moved to another executor. Nothing was done.",
     SiteConflict "SITE_CONFLICT" "An executor claims the id of a site whose storage it does not have.",
     Unavailable "UNAVAILABLE" "NATS, Postgres or a service cannot be reached.",
@@ -40,7 +44,7 @@ codes! {
     OutcomeUnknown "OUTCOME_UNKNOWN" "The answer was lost. The call may have taken effect, and was not sent again.",
     ExitNonzero "EXIT_NONZERO" "The command exited with a code other than 0.",
     Signalled "SIGNALLED" "A signal ended the command.",
-    OutOfMemory "OUT_OF_MEMORY" "The command was killed at its sandbox's memory limit. The workspace goes on.",
+    OutOfMemory "OUT_OF_MEMORY" "The command, or its whole pod, was killed at the memory limit. The workspace stays usable.",
     TimedOut "TIMED_OUT" "The command ran past `timeout_seconds`, and it and its descendants were ended.",
     Cancelled "CANCELLED" "The call or job was cancelled.",
     Interrupted "INTERRUPTED" "The command's runner or site was lost, so its outcome is unknown.",

@@ -1,11 +1,11 @@
-//! What every service needs and no service owns: settings, logging, the bus client, outgoing HTTP and shutdown.
+//! What every service needs and no service owns: settings, telemetry, the bus client, outgoing HTTP and shutdown.
 
 pub mod bus;
 pub mod data_dir;
 pub mod http;
 pub mod lifecycle;
-pub mod logging;
 pub mod settings;
 mod sys;
+pub mod telemetry;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -3,14 +3,16 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use toolyard_catalog::{Code, Failure, Reply, Tool, ToolId, command};
+use toolyard_common::telemetry;
 use toolyard_proto::v1::{Fault, ToolCall, ToolResult};
+use tracing::Instrument;
 
-use crate::link::Link;
+use crate::link::{Link, traced};
 use crate::workspace::{Dock, Setback, Workspace, not_held};
 use crate::{Worker, code, foreground, github, lifecycle, status};
 
@@ -84,7 +86,10 @@ impl From<Failure> for Unanswered {
 
 pub async fn answer(worker: Arc<Worker>, call: ToolCall) -> Result<ToolResult, Fault> {
     let in_progress = worker.calls.begin(&call.id).ok_or_else(Fault::silence)?;
-    match dispatch(&worker, &call, &in_progress.cancelled).await {
+    let (began, log) = (Instant::now(), telemetry::call_log(&call.id));
+    let answer = dispatch(&worker, &call, &in_progress.cancelled).instrument(log.clone()).await;
+    log.in_scope(|| telemetry::log_call("executor", &call.tool, None, began));
+    match answer {
         Ok(result) => Ok(result),
         Err(Unanswered::Repeat) => Err(Fault::silence()),
         // The refusals on which the gateway looks for another executor.
@@ -137,6 +142,9 @@ async fn work_in(
     call: &ToolCall,
     cancelled: &CancellationToken,
 ) -> Result<ToolResult, Unanswered> {
+    if tool.id != ToolId::Stop {
+        workspace.check_isolation()?;
+    }
     if let Some((spec, shape)) = command::foreground(tool.id, call)? {
         return Ok(Box::pin(foreground::run(worker, workspace, call, spec, shape, cancelled)).await?.into());
     }
@@ -145,27 +153,31 @@ async fn work_in(
             Ok(Box::pin(lifecycle::control(worker, workspace, tool.id, call)).await?.into())
         }
         _ if tool.is_read_only() => {
-            let forwarded = cancelled.run_until_cancelled(forward(workspace, call)).await;
+            let forwarded = cancelled.run_until_cancelled(forward(worker, workspace, call)).await;
             forwarded.unwrap_or_else(|| Err(Failure::cancelled_call().into()))
         }
         _ => {
             worker.policy.allow_change(workspace)?;
             worker.allow_growth(workspace, call.arguments.len() as u64).await?;
             workspace.seen.changed();
-            forward(workspace, call).await
+            forward(worker, workspace, call).await
         }
     }
 }
 
-async fn forward(workspace: &Workspace, call: &ToolCall) -> Result<ToolResult, Unanswered> {
-    let began = std::time::Instant::now();
+async fn forward(worker: &Worker, workspace: &Workspace, call: &ToolCall) -> Result<ToolResult, Unanswered> {
+    let began = Instant::now();
     if workspace.isolation().is_some() {
-        workspace.link_within(call.may_wait(WAIT_FOR_A_START)).await?;
+        // If this executor stops meanwhile, the next one goes on waiting.
+        let linked =
+            worker.intake.stopping().run_until_cancelled(workspace.link_within(call.may_wait(WAIT_FOR_A_START)));
+        linked.await.ok_or_else(not_held)??;
     }
     let send = |link: Arc<Link>| async move {
         let patience_ms =
             call.patience().map(|patience| toolyard_proto::millis(patience.saturating_sub(began.elapsed())));
-        link.client().call(ToolCall { hold: Some(workspace.hold.clone()), patience_ms, ..call.clone() }).await
+        let call = ToolCall { hold: Some(workspace.hold.clone()), patience_ms, ..call.clone() };
+        traced("file tool", call, async |request| link.client().call(request).await).await
     };
     send_once(workspace, &workspace.main, send).await
 }
@@ -181,10 +193,14 @@ where
 {
     for _ in 0..3 {
         let link = workspace.link_at(dock).await?;
+        let sent = Instant::now();
         match send(link.clone()).await.map_err(|status| workspace.setback(&link, &status)) {
             Ok(reply) => return Ok(reply.into_inner()),
             Err(Setback::Reconnect) => tokio::time::sleep(Duration::from_millis(30)).await,
             Err(Setback::Repeat) => return Err(Unanswered::Repeat),
+            Err(Setback::Failed(failure)) if failure.is(Code::OutcomeUnknown) => {
+                return Err(Box::pin(workspace.loss(dock, sent)).await.map_or(failure, |loss| loss.failure()).into());
+            }
             Err(Setback::Failed(failure)) => return Err(failure.into()),
         }
     }

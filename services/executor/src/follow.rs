@@ -14,13 +14,14 @@ use tokio_util::sync::CancellationToken;
 use toolyard_catalog::{Code, Failure};
 use toolyard_common::bus::BusError;
 use toolyard_common::lifecycle::Backoff;
+use toolyard_common::telemetry::traces::Span;
 use toolyard_proto::v1::*;
 use toolyard_proto::{JobId, millis, unix_ms};
 
 use crate::Worker;
 use crate::admission::{Lane, Permit};
 use crate::backend::Purpose;
-use crate::link::Link;
+use crate::link::{Link, traced};
 use crate::workspace::{Dock, Workspace};
 
 /// A job that ends within this time needs only one report.
@@ -92,7 +93,8 @@ impl Tracked {
     }
 
     /// Tells a command's caller what happened around it.
-    pub fn add_notices(&self, outcome: &mut Outcome) {
+    pub async fn complete(&self, outcome: &mut Outcome) {
+        self.workspace.explain(&self.tracking.dock, self.since, outcome).await;
         outcome.notices.truncate(3);
         outcome.notices.extend(self.workspace.passage.as_ref().and_then(|passage| passage.refusals_since(self.since)));
         outcome.notices.extend(self.workspace.take_notices());
@@ -255,7 +257,7 @@ impl Follower {
             let has_ended = read.outcome.is_some();
             let has_output = [&read.stdout, &read.stderr].into_iter().flatten().any(|piece| !piece.data.is_empty());
             if let Some(outcome) = &mut read.outcome {
-                self.tracked.add_notices(outcome);
+                self.tracked.complete(outcome).await;
                 self.permit = None;
             } else if began.elapsed() >= self.worker.settings.detach {
                 // By now no caller waits for it.
@@ -304,8 +306,11 @@ impl Follower {
             return Ok(Some(refusal.outcome(Ending::NotStarted)));
         }
         let JobRequest { epoch, job_id } = self.request();
-        self.check(link, link.client().start(StartRequest { epoch, job_id, spec: Some(spec), deadline_unix_ms }).await)
-            .map(|_| None)
+        let span = Span::within("start job", &spec.traceparent);
+        span.set("toolyard.job_id", &job_id);
+        let request = StartRequest { epoch, job_id, spec: Some(spec), deadline_unix_ms };
+        let started = span.around(traced("job", request, async |request| link.client().start(request).await)).await;
+        self.check(link, started).map(|_| None)
     }
 
     /// `None` if the runner has no record of the job.

@@ -17,7 +17,7 @@ use crate::Worker;
 use crate::admission::Lane;
 use crate::calls::{Unanswered, send_once};
 use crate::follow::{self, Tracked};
-use crate::link::Link;
+use crate::link::{Link, traced};
 use crate::workspace::Workspace;
 
 /// How long the reply waits for the job service to commit the job, and then again for a finished command's log.
@@ -69,7 +69,13 @@ pub async fn run(
         _ = timeout(patience, worker.intake.stopping().cancelled()) => None,
     };
     let Some((permit, tracked)) = ready else {
-        return Ok(leave_queued(worker, workspace, call, id, spec, arrived).await?);
+        let (reply, hold_up) = tokio::join!(
+            leave_queued(worker, workspace, call, id, spec, arrived),
+            Box::pin(workspace.hold_up(&dock.purpose))
+        );
+        let mut reply = reply?;
+        hold_up.inspect(|cause| reply.note(&format!("The workspace has not started, as {cause}.")));
+        return Ok(reply);
     };
     let queue_wait = arrived.elapsed();
 
@@ -87,7 +93,9 @@ pub async fn run(
         run_until_answered(link, request, cancelled)
     };
     let mut reply: RunReply = send_once(workspace, &dock, send).await?;
-    reply.outcome.iter_mut().for_each(|outcome| tracked.add_notices(outcome));
+    if let Some(outcome) = &mut reply.outcome {
+        tracked.complete(outcome).await;
+    }
 
     let slot = permit.slots().first().copied();
     let mut promotion = None;
@@ -114,8 +122,7 @@ async fn run_until_answered(
     cancelled: &CancellationToken,
 ) -> Result<tonic::Response<RunReply>, tonic::Status> {
     let cancel = JobRequest { epoch: request.epoch, job_id: request.job_id.clone() };
-    let mut client = link.client();
-    let mut running = std::pin::pin!(client.run(request));
+    let mut running = std::pin::pin!(traced("command", request, async |request| link.client().run(request).await));
     if let Some(answer) = cancelled.run_until_cancelled(&mut running).await {
         return answer;
     }

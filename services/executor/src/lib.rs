@@ -12,6 +12,7 @@ mod foreground;
 mod github;
 mod lifecycle;
 mod link;
+mod metrics;
 mod orphans;
 mod policy;
 mod probe;
@@ -33,6 +34,7 @@ use tokio::sync::Notify;
 use toolyard_common::bus::{Bus, Request, Role};
 use toolyard_common::lifecycle::Tasks;
 use toolyard_common::settings::{Secret, Settings};
+use toolyard_common::telemetry::metrics::Gauges;
 use toolyard_proto::subjects::{self, Sites};
 use toolyard_proto::v1::{Empty, KeyringChanged};
 use toolyard_proto::{ExecutorId, SiteId, WorkspaceId};
@@ -49,6 +51,9 @@ use crate::workspace::Workspace;
 
 /// How long each step of stopping may take.
 const STOP_STEP: Duration = Duration::from_secs(5);
+
+/// A code run cannot become a job, so it is waited for.
+const LAST_CALLS_WITHIN: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct Executor(Arc<Worker>);
@@ -67,16 +72,13 @@ impl Executor {
     /// Takes calls at once, but is given none before [`Executor::registered`].
     pub async fn start(settings: Arc<Settings>, nats_url: &Secret) -> anyhow::Result<Self> {
         Self::check(&settings)?;
-        let site = Site::open(&settings)?;
-        let (bus, backends) =
-            (Bus::connect(&settings, nats_url, Role::Site(site.id.clone())).await?, Backends::new(&settings, &site)?);
+        let (mut site, id, background) = (Site::open(&settings)?, ExecutorId::random(), Tasks::default());
+        let bus = Bus::connect(&settings, nats_url, Role::Site(site.id.clone())).await?;
+        let backends = Backends::start(&settings, &mut site, id, &background).await?;
         let has_sandboxes = backends.isolations().next().is_some();
         let worker = Arc::new(Worker {
-            id: ExecutorId::random(),
-            egress: has_sandboxes
-                .then(|| Egress::new(settings.clone(), bus.clone(), site.id.clone()))
-                .transpose()?
-                .map(Arc::new),
+            id,
+            egress: has_sandboxes.then(|| Egress::new(settings.clone(), bus.clone(), &site)).transpose()?.map(Arc::new),
             code: Pools::new(&settings, backends.code.as_ref()),
             bus,
             backends,
@@ -92,7 +94,7 @@ impl Executor {
             draining: AtomicBool::new(false),
             calls: Calls::default(),
             intake: Tasks::default(),
-            background: Tasks::default(),
+            background,
         });
         let (bus, intake, subjects) = (&worker.bus, &worker.intake, subjects::Executor(&worker.site.id, worker.id));
         let [caller, canceller, waker, inspector, deleter, halter, refresher, keeper] =
@@ -157,6 +159,10 @@ impl Executor {
         Ok(())
     }
 
+    pub fn gauges(&self) -> Gauges {
+        metrics::gauges(&self.0)
+    }
+
     /// Why it could not do its work now, if that is so.
     pub async fn readiness(self) -> anyhow::Result<()> {
         anyhow::ensure!(self.0.in_touch.load(Ordering::Relaxed), "the job service does not answer");
@@ -169,7 +175,7 @@ impl Executor {
         worker.intake.stopping().cancel();
         let workspaces = worker.held();
         let release = tokio::time::timeout(STOP_STEP, join_all(workspaces.iter().map(|workspace| workspace.release())));
-        let _ = tokio::join!(release, worker.intake.drain(STOP_STEP * 2));
+        let _ = tokio::join!(release, worker.intake.drain(LAST_CALLS_WITHIN));
         worker.background.drain(STOP_STEP).await;
         worker.code.empty();
         // Sandboxes stay awake for the next executor, and go to sleep by themselves if none comes.

@@ -36,10 +36,9 @@ pub async fn control(
             None
         };
         cancelled = stop(workspace, force).await?;
-        workspace
-            .isolation()
-            .zip(last_seen)
-            .inspect(|(isolation, report)| isolation.keep_report(&workspace.facts, report));
+        if let Some(report) = last_seen {
+            workspace.keep_report(&report).await;
+        }
     }
     let patience = call.patience().map_or(Duration::MAX, |patience| patience.saturating_sub(began.elapsed()));
     let begins_empty = match workspace.isolation().filter(|_| force && tool == ToolId::Recreate) {

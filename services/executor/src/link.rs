@@ -1,14 +1,17 @@
 //! A connection to a runner. What comes over it is untrusted.
 
+use std::time::{Duration, SystemTime};
+
 use hyper_util::rt::TokioIo;
 use tokio_util::io::InspectReader;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
+use tonic::{Request, Response, Status};
 use toolyard_catalog::excerpt;
+use toolyard_common::telemetry::traces;
 use toolyard_proto::v1::runner_client::RunnerClient;
 use toolyard_proto::v1::{AttachRequest, CommandSpec, OutputShape, RunRequest, RunnerConfig, RunnerInfo};
-use toolyard_proto::{CONNECTION_WINDOW_BYTES, CallId, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, unix_ms};
+use toolyard_proto::{CONNECTION_WINDOW_BYTES, CallId, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, TIMING_HEADER, unix_ms};
 
 use crate::backend::ByteStream;
 
@@ -37,7 +40,10 @@ impl Link {
             tower::service_fn(move |_| std::future::ready(stream.take().ok_or("the link to the runner is closed")));
         let endpoint = Endpoint::from_static("http://runner")
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            // A connection across a network can die without a word.
+            .http2_keep_alive_interval(Duration::from_secs(10))
+            .keep_alive_timeout(Duration::from_secs(30));
         let channel =
             endpoint.connect_with_connector(once).await.map_err(|error| Status::unavailable(error.to_string()))?;
         let client = RunnerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -68,6 +74,24 @@ impl Link {
             is_probe: true,
         }
     }
+}
+
+/// Sends a request to a runner, with a span for the runner's part if the call is traced.
+pub async fn traced<Message, Reply>(
+    name: &'static str,
+    message: Message,
+    send: impl AsyncFnOnce(Request<Message>) -> Result<Response<Reply>, Status>,
+) -> Result<Response<Reply>, Status> {
+    let mut request = Request::new(message);
+    if !traces::is_recording() {
+        return send(request).await;
+    }
+    request.metadata_mut().insert(TIMING_HEADER, 0.into());
+    let (sent, answer) = (SystemTime::now(), send(request).await);
+    let micros =
+        answer.as_ref().ok().and_then(|reply| reply.metadata().get(TIMING_HEADER)?.to_str().ok()?.parse().ok());
+    traces::record_runner(name, sent, micros.map(Duration::from_micros));
+    answer
 }
 
 /// Why one of the executor's own scripts did not succeed, with the last that it said.

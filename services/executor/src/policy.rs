@@ -63,6 +63,7 @@ impl Worker {
     /// The settings, the disk and the workspace's quota.
     pub async fn allow_command(&self, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
         self.policy.allow_program(workspace, spec)?;
+        workspace.check_isolation()?;
         let main_folder = self.settings.main_folder();
         if !spec.main_folder.is_empty()
             && main_folder != Path::new(&spec.main_folder)

@@ -77,10 +77,10 @@ impl Worker {
         let runtime = workspace.runtime()?;
         let Some(isolation) = workspace.isolation() else { return self.look_inside(workspace).await };
         let (began, is_awake) = (Instant::now(), runtime.backend.needs_attention(&workspace.facts).await);
-        if let Some(report) = isolation.kept_report(&workspace.facts).filter(|_| !is_awake) {
+        if let Some(report) = isolation.kept_report(&workspace.facts).await.filter(|_| !is_awake) {
             return Ok(report);
         }
-        if !isolation.has_storage(&workspace.facts) {
+        if !isolation.has_storage(&workspace.facts).await {
             return Ok(WorkspaceReport { size_bytes: Some(0), ..self.bare_report(workspace)? });
         }
         workspace.link_within(Duration::from_secs(LOOK_SECONDS.into())).await?;
@@ -92,7 +92,7 @@ impl Worker {
         let (began, report) = (Instant::now(), self.look_inside(workspace).await.ok());
         // An idle workspace's runner that refuses, as a hostile one might, is stopped all the same.
         if workspace.sleep(Some(idle_for + began.elapsed()), true).await {
-            workspace.isolation()?.keep_report(&workspace.facts, report.as_ref()?);
+            workspace.keep_report(report.as_ref()?).await;
         }
         report
     }

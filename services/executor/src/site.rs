@@ -1,5 +1,7 @@
 //! The site's identity, which is kept with its storage.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 use toolyard_common::data_dir;
 use toolyard_common::settings::Settings;
@@ -10,6 +12,8 @@ use crate::sys;
 pub struct Site {
     pub id: SiteId,
     pub fingerprint: String,
+    /// The file of its certificate authority.
+    pub authority: PathBuf,
 }
 
 impl Site {
@@ -25,7 +29,7 @@ impl Site {
                 id.parse().with_context(|| path.display().to_string())?
             }
         };
-        Ok(Self { id, fingerprint })
+        Ok(Self { id, fingerprint, authority: folder.join("authority.pem") })
     }
 }
 

@@ -8,6 +8,7 @@ use toolyard_proto::millis;
 use toolyard_proto::v1::DiskPressure;
 
 use crate::admission::Load;
+use crate::backend::Purpose;
 use crate::workspace::Workspace;
 use crate::{Worker, sys};
 
@@ -102,6 +103,12 @@ pub async fn workspace_status(worker: &Worker, workspace: &Workspace) -> Result<
         (Some(_), false) => format!("is asleep. The next call wakes it, with its files in {path}."),
     };
     let mut reply = Reply::new(format!("The workspace {:?} {state}", workspace.name()), data);
+    if let Err(refusal) = workspace.check_isolation() {
+        reply.note(&refusal.message.replacen("Nothing was done", "It takes no work", 1));
+    }
+    if let Some(cause) = workspace.hold_up(&Purpose::Main).await.filter(|_| reply.data["status"] == "starting") {
+        reply.summary = format!("The workspace {:?} has not started, as {cause}.", workspace.name());
+    }
     if workspace.isolation().is_some() && workspace.runtime()?.profile.allows_root() {
         reply.note("To install packages, run apt-get with user \"root\".");
     }

@@ -1,7 +1,7 @@
 //! A sandbox that is used once, and moving trees in and out of any runner.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
@@ -10,9 +10,9 @@ use toolyard_catalog::{Code, Failure, excerpt};
 use toolyard_proto::v1::{CommandSpec, OutputShape, RunReply, TreeReport, TreeRequest, TreeTarget, TreeUpload};
 
 use crate::Worker;
-use crate::backend::Runtime;
+use crate::backend::{Backend, Runtime, Sandbox};
 use crate::egress::Passage;
-use crate::link::Link;
+use crate::link::{Link, traced};
 
 /// Only one executor ever attaches.
 const EPOCH: u64 = 1;
@@ -26,12 +26,16 @@ const OVERTIME: Duration = Duration::from_secs(4);
 pub struct Throwaway {
     pub link: Link,
     pub passage: Option<Arc<Passage>>,
+    backend: Arc<dyn Backend>,
+    name: String,
     _guard: Box<dyn Send + Sync>,
 }
 
 impl Throwaway {
     pub async fn acquire(worker: &Worker, Runtime { backend, profile }: &Runtime) -> Result<Self> {
-        let mut vacant = backend.throwaway(profile, worker.id).await?;
+        let (began, vacant) = (Instant::now(), backend.throwaway(profile, worker.id).await);
+        crate::metrics::count_start("throwaway", began, vacant.is_ok());
+        let mut vacant = vacant?;
         // Its commands never become jobs, so their logs are of no use.
         vacant.config.log_cap_bytes = 0;
         let passage = backend.isolation().and(worker.egress.as_ref()).map(|egress| Passage::new(egress, profile, None));
@@ -43,15 +47,25 @@ impl Throwaway {
             .context("its runner does not answer")?
             .map_err(|status| anyhow!(excerpt(status.message(), 300)))?;
         passage.iter().for_each(|passage| passage.serve(&link, false));
-        Ok(Self { link, passage, _guard: vacant.guard })
+        Ok(Self { link, passage, backend: backend.clone(), name: vacant.name, _guard: vacant.guard })
     }
 
     pub async fn run(&self, spec: CommandSpec, shape: OutputShape) -> Result<RunReply, Failure> {
         let limit = Duration::from_secs(spec.timeout_seconds.into()) + OVERTIME;
         let most = usize::try_from(shape.max_chars * 8).unwrap_or(usize::MAX).saturating_add(64 << 10);
         let mut client = self.link.client().max_decoding_message_size(most);
-        let answer = tokio::time::timeout(limit, client.run(self.link.probe(spec, shape))).await;
-        answer.ok().and_then(Result::ok).map(tonic::Response::into_inner).ok_or_else(lost)
+        let run = traced("command", self.link.probe(spec, shape), async |request| client.run(request).await);
+        let sent = Instant::now();
+        if let Ok(reply) = tokio::time::timeout(limit, run).await.map_err(|_| lost())? {
+            return Ok(reply.into_inner());
+        }
+        let loss = self.backend.isolation().ok_or_else(lost)?.loss(Sandbox::Throwaway(&self.name), sent);
+        let loss = loss.await.ok_or_else(lost)?;
+        let code = if loss.is_out_of_memory { Code::OutOfMemory } else { Code::Interrupted };
+        Err(Failure::new(
+            code,
+            format!("The sandbox stopped, and the program's output was lost with it: {}.", loss.cause),
+        ))
     }
 }
 

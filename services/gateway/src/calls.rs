@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use toolyard_catalog::{Code, Definition, Failure, JsonObject, Reply, Route, Scope, Scopes, Tool, excerpt};
-use toolyard_proto::{DEFAULT_WORKSPACE, millis};
+use toolyard_common::telemetry::{self, traces::Span};
+use toolyard_proto::{CallId, DEFAULT_WORKSPACE, millis};
+use tracing::Instrument;
 
 use crate::Service;
 use crate::audit::{self, Entry, Kind};
@@ -18,13 +20,13 @@ use crate::identity::Caller;
 const RECORD_AS_RUNNING_AFTER: Duration = Duration::from_millis(500);
 
 pub struct Call<'a> {
+    pub id: CallId,
     pub caller: &'a Caller,
     pub address: IpAddr,
     /// Takes the scopes with which the call would have been allowed.
     pub step_up: &'a OnceLock<Scopes>,
     pub definition: &'a Definition,
     pub arguments: JsonObject,
-    pub traceparent: String,
     pub cancelled: &'a CancellationToken,
 }
 
@@ -36,8 +38,25 @@ pub fn is_refusal(code: &str) -> bool {
 }
 
 impl Service {
-    pub async fn call(self: &Arc<Self>, call: Call<'_>) -> Reply {
+    pub async fn call(self: &Arc<Self>, call: Call<'_>, span: &Span) -> Reply {
         let _counted = Counted::new(&self.calls_in_progress);
+        let (id, tool, began) = (call.id.to_string(), call.definition.name, Instant::now());
+        [("mcp.method.name", "tools/call"), ("gen_ai.tool.name", tool), ("toolyard.call_id", &id)]
+            .into_iter()
+            .for_each(|(key, value)| span.set(key, value));
+        let log = telemetry::call_log(&id);
+        let reply = self.audited(call).instrument(log.clone()).await;
+        // A runner can send any text as a code.
+        let code = if reply.ok { audit::OK } else { Code::named(reply.code()).map_or("OTHER", Code::name) };
+        if !reply.ok {
+            span.fail(code);
+        }
+        crate::metrics::count_call(tool, code, began);
+        log.in_scope(|| telemetry::log_call("gateway", tool, Some(code), began));
+        reply
+    }
+
+    async fn audited(self: &Arc<Self>, call: Call<'_>) -> Reply {
         if !self.audit.is_on() {
             return self.answer(call).await.unwrap_or_else(Reply::from);
         }
@@ -59,7 +78,6 @@ impl Service {
     /// `failure` is its code and its message. The message is kept only for a refusal: others can quote files.
     pub fn record_call(&self, mut entry: Entry, began: Instant, failure: Option<(&str, &str)>) {
         let (code, message) = failure.unwrap_or((audit::OK, ""));
-        tracing::debug!(tool = entry.tool, code, ms = millis(began.elapsed()), "call");
         entry.outcome = excerpt(code, 60);
         entry.duration_ms = Some(began.elapsed().as_micros() as f64 / 1000.0);
         if is_refusal(code) || (code == Code::Busy.name() && self.audit.is_full()) {
@@ -142,7 +160,7 @@ impl Service {
     }
 }
 
-fn entry_for(Call { caller, address, definition, arguments, .. }: &Call) -> Entry {
+fn entry_for(Call { id, caller, address, definition, arguments, .. }: &Call) -> Entry {
     let text = |name| {
         arguments.get(name).and_then(Value::as_str).filter(|text| !text.is_empty()).map(|text| excerpt(text, 300))
     };
@@ -150,7 +168,7 @@ fn entry_for(Call { caller, address, definition, arguments, .. }: &Call) -> Entr
         .by(caller)
         .at_address(*address)
         .with_arguments(arguments, definition.input_schema["properties"].as_object());
-    entry.job = text("job_id");
+    (entry.id, entry.job) = ((*id).into(), text("job_id"));
     entry.workspace = match definition.tool {
         tool if tool.takes_workspace() => text("workspace").or_else(|| Some(DEFAULT_WORKSPACE.to_owned())),
         tool if tool.route == Route::Host => text("site").map(|site| format!("host:{site}")),

@@ -12,7 +12,7 @@ use toolyard_common::lifecycle::Backoff;
 use toolyard_proto::subjects::{self, Subject};
 use toolyard_proto::v1::place_request::Target;
 use toolyard_proto::v1::{CancelCall, ToolCall, ToolResult};
-use toolyard_proto::{CallId, DEFAULT_WORKSPACE, millis, unix_ms};
+use toolyard_proto::{DEFAULT_WORKSPACE, millis, unix_ms};
 
 use crate::calls::Call;
 use crate::{Service, credentials, local_tools};
@@ -28,7 +28,7 @@ const OVERTIME: Duration = Duration::from_secs(8);
 
 impl Service {
     pub async fn dispatch(self: &Arc<Self>, call: Call<'_>) -> Result<Reply, Failure> {
-        let Call { caller, definition, arguments, traceparent, cancelled, .. } = call;
+        let Call { id, caller, definition, arguments, cancelled, .. } = call;
         let (tool, caller) = (definition.tool, &caller.principal);
         let Checked { mut arguments, ignored } = definition.check(arguments)?;
         if tool.id == ToolId::GithubFromHost {
@@ -38,14 +38,13 @@ impl Service {
             |name: &str, default: &str| arguments.get(name).and_then(Value::as_str).unwrap_or(default).to_owned();
         let sent_unix_ms = unix_ms();
         let message = ToolCall {
-            id: CallId::random().to_string(),
+            id: id.to_string(),
             principal: Some(caller.clone()),
             tool: tool.name.to_owned(),
             arguments: serde_json::to_vec(&arguments).unwrap_or_default().into(),
             sent_unix_ms,
             deadline_unix_ms: sent_unix_ms + millis(DELIVERY_LIMIT),
             patience_ms: self.patience().map(millis),
-            traceparent,
             ..ToolCall::default()
         };
         let is_keyed = arguments.contains_key("idempotency_key");
@@ -121,6 +120,7 @@ impl Service {
     ) -> Result<Reply, Failure> {
         let wanted = (call.owner()?, target);
         let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_millis(200)));
+        let mut first_refusal = None;
         loop {
             let found = until_cancelled(cancelled, self.locate(&wanted, call.caller())).await?;
             let executor = subjects::Executor(&found.site, found.executor);
@@ -148,7 +148,7 @@ impl Service {
                 }
                 other => matches!(other, BusError::NoResponders),
             };
-            if !is_refusal || began.elapsed() >= RETRY_FOR {
+            if !is_refusal || first_refusal.get_or_insert_with(Instant::now).elapsed() >= RETRY_FOR {
                 return Err(executor_failure(error, tool, &call));
             }
             backoff.pause().await;

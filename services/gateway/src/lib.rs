@@ -11,6 +11,7 @@ mod identity;
 mod limits;
 mod local_tools;
 mod mcp;
+mod metrics;
 mod oauth;
 mod placements;
 mod store;
@@ -19,7 +20,7 @@ mod upkeep;
 mod web;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -31,6 +32,7 @@ use toolyard_common::bus::{Bus, Request};
 use toolyard_common::data_dir;
 use toolyard_common::lifecycle::Tasks;
 use toolyard_common::settings::{Secret, Settings};
+use toolyard_common::telemetry::metrics::Gauges;
 use toolyard_proto::subjects;
 use url::Url;
 
@@ -122,6 +124,7 @@ impl Listening {
             call_rates: PerPrincipal::default(),
             placements: Placements::default(),
             calls_in_progress: AtomicUsize::new(0),
+            is_leaving: AtomicBool::new(false),
             tasks: Tasks::default(),
         });
         let listeners = Tasks::default();
@@ -146,6 +149,7 @@ pub fn stored_token(settings: &Settings) -> anyhow::Result<Secret> {
     data_dir::read_or_create(&settings.token_file(), || format!("ty_{}", data_dir::random_secret())).map(Secret::new)
 }
 
+#[derive(Clone)]
 pub struct Gateway {
     service: Arc<Service>,
     /// What must go on while calls drain.
@@ -153,6 +157,24 @@ pub struct Gateway {
 }
 
 impl Gateway {
+    /// Why it should be sent no requests, if that is so. An outage behind it is no reason: every replica would go, and
+    /// clients would not get the error that says what is wrong.
+    pub fn readiness(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(!self.service.is_leaving.load(Ordering::Relaxed), "it is stopping");
+        anyhow::ensure!(self.service.bus.has_connected(), "NATS has not been reached yet");
+        Ok(())
+    }
+
+    pub fn gauges(&self) -> Gauges {
+        metrics::gauges(&self.service)
+    }
+
+    /// Sends clients away while it still answers them.
+    pub async fn take_leave(&self) {
+        self.service.is_leaving.store(true, Ordering::Relaxed);
+        tokio::time::sleep(self.service.settings.shutdown_delay).await;
+    }
+
     /// Takes no more requests, and waits for those in hand, which the detach time bounds.
     pub async fn stop(self) {
         let longest_call = self.service.patience().unwrap_or(Duration::from_secs(45));
@@ -181,6 +203,7 @@ struct Service {
     vault: Vault,
     github: Github,
     calls_in_progress: AtomicUsize,
+    is_leaving: AtomicBool,
     tasks: Tasks,
 }
 

@@ -114,6 +114,7 @@ pub async fn status(
     match overview {
         Ok(overview) => reply.data.extend(object! {
             "workers": overview.workers.iter().map(describe_worker).collect::<Vec<_>>(),
+            "workersNotListed": overview.workers_not_listed,
             "jobMaintenance": {
                 "lastRunAtUtc": (overview.maintained_unix_ms > 0).then(|| timestamp(UNIX_EPOCH + Duration::from_millis(overview.maintained_unix_ms))),
                 "deletedJobs": overview.deleted_jobs,
@@ -124,6 +125,9 @@ pub async fn status(
             degraded.push("job-store");
             if reply.summary != failure.message { reply.note(&failure.message); }
         }
+    }
+    if reply.data.get("workersNotListed").is_some_and(|count| *count != 0) {
+        reply.note("Only some workers, of your own sites, are listed; an administrator's `toolyard site list` has all.");
     }
     let in_progress = service.calls_in_progress.load(Ordering::Relaxed);
     reply.data.extend(object! {

@@ -3,6 +3,7 @@
 
 mod admin;
 mod error;
+mod metrics;
 mod owners;
 mod placement;
 mod retention;
@@ -14,14 +15,16 @@ mod waiters;
 mod workspaces;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sqlx::PgPool;
 use toolyard_common::bus::{Bus, Request};
 use toolyard_common::lifecycle::Tasks;
 use toolyard_common::settings::Settings;
+use toolyard_common::telemetry::{self, metrics::Gauges};
 use toolyard_proto::subjects::{self, Sites, Subject};
-use toolyard_proto::v1::{Empty, Fault};
+use toolyard_proto::v1::{Empty, Fault, ToolCall};
+use tracing::Instrument;
 
 use crate::error::{Result, answer_in_time};
 use crate::store::Store;
@@ -44,7 +47,13 @@ impl Jobs {
         let tools = service.clone();
         let call = move |request: Request<_>| {
             let service = tools.clone();
-            async move { Ok(tools::call(&service, &request.body).await.into()) }
+            async move {
+                let call: ToolCall = request.body;
+                let (began, log) = (Instant::now(), telemetry::call_log(&call.id));
+                let reply = tools::call(&service, &call).instrument(log.clone()).await;
+                log.in_scope(|| telemetry::log_call("jobs", &call.tool, None, began));
+                Ok(reply.into())
+            }
         };
         service.bus.serve(&service.tasks, subjects::jobs_call(), call).await?;
         service.answer(subjects::jobs_echo(), |_, _| async { Ok(Empty {}) }).await?;
@@ -73,6 +82,10 @@ impl Jobs {
         anyhow::ensure!(self.0.bus.is_connected(), "NATS cannot be reached");
         anyhow::ensure!(self.0.store.lease_clock_is_moving().await.unwrap_or(false), "Postgres takes no writes");
         Ok(())
+    }
+
+    pub async fn gauges(&self) -> Gauges {
+        metrics::gauges(&self.0).await
     }
 
     /// Makes waiting callers return now. Calls are still answered.

@@ -99,10 +99,8 @@ impl Service {
     pub async fn check_access(&self, caller: &Principal, workspace: &WorkspaceRow, scope: Scope) -> Result<()> {
         access::may_use(caller, &workspace.message(), scope)?;
         let Err(refusal) = access::may_use_host(caller, scope) else { return Ok(()) };
-        let isolates = |executor: &ExecutorRow| {
-            executor.id == workspace.executor && executor.facts.isolated_profiles.contains(&workspace.profile)
-        };
-        if self.store.executors().await?.iter().any(isolates) { Ok(()) } else { Err(refusal.into()) }
+        let facts = self.store.facts_of(workspace.executor).await?.unwrap_or_default();
+        if facts.isolated_profiles.contains(&workspace.profile) { Ok(()) } else { Err(refusal.into()) }
     }
 
     /// With no site named: the site of the owner's default workspace, or else the first that allows host tools.
@@ -176,14 +174,12 @@ impl Service {
     }
 
     pub async fn living_executors(&self, suits: impl Fn(&ExecutorRow) -> bool) -> Result<Vec<ExecutorRow>> {
-        let suitable: Vec<_> = self.store.executors().await?.into_iter().filter(suits).collect();
-        let answers = join_all(suitable.iter().map(|executor| self.ping(&executor.site, executor.id))).await;
-        Ok(suitable
-            .into_iter()
-            .zip(answers)
-            .filter(|(_, answer)| answer.is_ok())
-            .map(|(executor, _)| executor)
-            .collect())
+        Ok(self.that_answer(self.store.executors().await?.into_iter().filter(suits).collect()).await)
+    }
+
+    pub async fn that_answer(&self, executors: Vec<ExecutorRow>) -> Vec<ExecutorRow> {
+        let answers = join_all(executors.iter().map(|executor| self.ping(&executor.site, executor.id))).await;
+        executors.into_iter().zip(answers).filter(|(_, answer)| answer.is_ok()).map(|(executor, _)| executor).collect()
     }
 
     /// An executor that is slow to answer keeps its workspaces for as long as its heartbeats are fresh.

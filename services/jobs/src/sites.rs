@@ -12,6 +12,9 @@ use crate::Service;
 use crate::error::Result;
 use crate::store::{Holder, NewJob, WorkspaceRow};
 
+/// More would fill a model's context, and cost a ping each.
+const MAX_WORKERS_IN_A_STATUS: i64 = 16;
+
 pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Result<SyncReply> {
     let (site, store) = (site_of(&request)?, &service.store);
     let SyncRequest { executor, facts, following, leaving, used, movable } = request.body;
@@ -30,7 +33,7 @@ pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Resul
     // Before the pings, which a sibling that hangs makes slow.
     let ended = store.renew_leases(&site, executor, &following).await?;
     store.mark_used(&site, &parsed(&used)).await?;
-    let siblings = store.siblings(&site, executor).await?;
+    let siblings = store.quietest_siblings(&site, executor).await?;
     let answers = join_all(siblings.iter().map(|sibling| service.is_alive(&site, *sibling))).await;
     let mut has_company = false;
     for (sibling, is_alive) in siblings.into_iter().zip(answers) {
@@ -123,7 +126,14 @@ pub async fn report(service: Arc<Service>, request: Request<ReportRequest>) -> R
 }
 
 pub async fn overview(service: Arc<Service>, request: Request<OverviewRequest>) -> Result<Overview> {
-    let workers = service.living_executors(|_| true).await?.into_iter().map(|executor| Worker {
+    let owner = request.body.owner.parse();
+    let known = if owner.is_ok() { service.store.count_executors().await? } else { 0 };
+    let listed = match owner {
+        Ok(owner) if known > MAX_WORKERS_IN_A_STATUS => service.store.executors_near(owner, MAX_WORKERS_IN_A_STATUS).await?,
+        _ => service.store.executors().await?,
+    };
+    let workers_not_listed = known.cast_unsigned().saturating_sub(listed.len() as u64);
+    let workers = service.that_answer(listed).await.into_iter().map(|executor| Worker {
         draining: executor.draining,
         workspaces: executor.workspaces,
         site: executor.site.to_string(),
@@ -131,13 +141,13 @@ pub async fn overview(service: Arc<Service>, request: Request<OverviewRequest>) 
         facts: Some(executor.facts),
         heartbeat_age_ms: executor.heartbeat_age_ms,
     });
-    let (queued_jobs, running_jobs) = match request.body.owner.parse() {
+    let (queued_jobs, running_jobs) = match owner {
         Ok(owner) => service.store.count_unfinished(owner).await?,
         Err(_) => (0, 0),
     };
     let (maintained_unix_ms, deleted_jobs) = service.store.last_maintenance().await?;
     let writable = service.store.lease_clock_is_moving().await?;
-    Ok(Overview { writable, workers: workers.collect(), queued_jobs, running_jobs, maintained_unix_ms, deleted_jobs })
+    Ok(Overview { writable, workers: workers.collect(), workers_not_listed, queued_jobs, running_jobs, maintained_unix_ms, deleted_jobs })
 }
 
 fn site_of<Body>(request: &Request<Body>) -> Result<SiteId> {

@@ -8,8 +8,8 @@ use toolyard_catalog::{Code, Failure};
 use toolyard_proto::subjects;
 use toolyard_proto::v1::{Empty, Ending};
 
-use crate::Service;
 use crate::error::{Result, answer_in_time};
+use crate::{Service, metrics};
 
 pub async fn run(service: Arc<Service>) {
     let tick = (service.settings.lease / 10).min(Duration::from_secs(1));
@@ -46,12 +46,14 @@ async fn sweep(service: &Service, healthy_for: Duration) -> Result<()> {
         settings.lease.as_secs()
     );
     let mut ended = store.expire_leases(&Failure::new(Code::Interrupted, lost).outcome(Ending::Interrupted)).await?;
+    metrics::count_ended("interrupted", ended.len());
     let limit = settings.background_queue_timeout;
     let waited =
         format!("The job waited {limit:?} for a slot and never started. Start it again when there is less load.");
-    ended.extend(
-        store.expire_queued(limit, &Failure::new(Code::QueueTimeout, waited).outcome(Ending::NotStarted)).await?,
-    );
+    let unstarted =
+        store.expire_queued(limit, &Failure::new(Code::QueueTimeout, waited).outcome(Ending::NotStarted)).await?;
+    metrics::count_ended("failed", unstarted.len());
+    ended.extend(unstarted);
     for (owner, id) in ended {
         tracing::warn!(%owner, job = %id, "a job's lease or its time in the queue ran out");
         service.announce_change(owner, &id).await;

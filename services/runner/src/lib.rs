@@ -4,6 +4,7 @@
 mod commands;
 mod files;
 mod gate;
+pub mod pod;
 mod sandbox;
 mod service;
 mod state_dir;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::net::UnixListener;
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
 use toolyard_proto::v1::runner_server::RunnerServer;
 use toolyard_proto::{CONNECTION_WINDOW_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES};
@@ -80,13 +82,20 @@ async fn serve(state: StateDir, options: Options, sandbox: Option<Sandbox>) -> R
         None => state.listen(),
     };
     let listener = listener.context("cannot listen on runner.sock")?;
+    let is_in_a_pod = options.sandbox.in_pod;
+    if options.sandbox.set_up_again {
+        state.forget_set_up();
+    }
     let service = Arc::new(Service::recover(state, options.build, sandbox).await?);
     let grpc = RunnerServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let server = tonic::transport::Server::builder()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_concurrent_streams(None);
-    tokio::spawn(server.serve_with_incoming(grpc, UnixListenerStream::new(listener)));
+    // A pod has only one user, so no file's mode can keep commands from the socket.
+    let callers = UnixListenerStream::new(listener)
+        .filter(move |caller| !(is_in_a_pod && caller.as_ref().is_ok_and(sys::comes_from_a_command)));
+    tokio::spawn(server.serve_with_incoming(grpc, callers));
     service.until_retired(options.disposable).await?;
     // Lets the reply to `Retire` out.
     tokio::time::sleep(Duration::from_millis(20)).await;

@@ -1,7 +1,7 @@
 //! The gRPC service: checks each request at the gate and hands it on.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures::FutureExt;
@@ -15,7 +15,7 @@ use tonic::{Request, Response, Status, Streaming};
 use toolyard_catalog::{Failure, Reply, Tool};
 use toolyard_proto::v1::runner_server::Runner;
 use toolyard_proto::v1::*;
-use toolyard_proto::{JobId, unix_ms};
+use toolyard_proto::{JobId, TIMING_HEADER, unix_ms};
 
 use crate::commands::{self, Commands};
 use crate::gate::{self, Attachment, Gate};
@@ -83,7 +83,7 @@ impl Service {
         self.retired.cancel();
         if self.sandbox.is_some() {
             self.state.note_ended_by_sleep(&commands::strays().await);
-            commands::end_strays().await;
+            self.commands.end_every_process().await;
         } else if is_disposable {
             self.commands.end_all().await;
         }
@@ -96,6 +96,23 @@ impl Service {
             return Err(exiting());
         }
         self.gate.lock().admit(epoch)
+    }
+}
+
+/// Runs from a request's arrival, if the executor asked for that.
+struct Stopwatch(Option<Instant>);
+
+impl Stopwatch {
+    fn start<T>(request: &Request<T>) -> Self {
+        Self(request.metadata().contains_key(TIMING_HEADER).then(Instant::now))
+    }
+
+    fn answer<T>(self, reply: T) -> Response<T> {
+        let mut response = Response::new(reply);
+        if let Some(micros) = self.0.and_then(|began| u64::try_from(began.elapsed().as_micros()).ok()) {
+            response.metadata_mut().insert(TIMING_HEADER, micros.into());
+        }
+        response
     }
 }
 
@@ -134,7 +151,7 @@ impl Runner for Service {
     }
 
     async fn call(&self, request: Request<ToolCall>) -> Answer<ToolResult> {
-        let call = request.into_inner();
+        let (stopwatch, call) = (Stopwatch::start(&request), request.into_inner());
         let attachment = self.admit(call.hold.as_ref().map_or(0, |hold| hold.epoch))?;
         let _work = self.work.token();
         let reply = match Tool::named(&call.tool) {
@@ -146,25 +163,25 @@ impl Runner for Service {
             }
             None => Err(Failure::unsupported_tool(&call.tool)),
         };
-        Ok(Response::new(reply.unwrap_or_else(Reply::from).into()))
+        Ok(stopwatch.answer(reply.unwrap_or_else(Reply::from).into()))
     }
 
     async fn run(&self, request: Request<RunRequest>) -> Answer<RunReply> {
-        let request = request.into_inner();
+        let (stopwatch, request) = (Stopwatch::start(&request), request.into_inner());
         let attachment = self.admit(request.epoch)?;
         let _work = self.work.token();
         let id = job_id(&request.job_id)?;
         self.gate.lock().first_time(id.as_str(), request.deadline_unix_ms)?;
         let reply = self.commands.run(id, request, attachment).await;
-        reply.map(Response::new).ok_or_else(|| Status::already_exists("the command has a record"))
+        reply.map(|reply| stopwatch.answer(reply)).ok_or_else(|| Status::already_exists("the command has a record"))
     }
 
     async fn start(&self, request: Request<StartRequest>) -> Answer<Empty> {
-        let request = request.into_inner();
+        let (stopwatch, request) = (Stopwatch::start(&request), request.into_inner());
         let attachment = self.admit(request.epoch)?;
         gate::in_time(request.deadline_unix_ms)?;
         self.commands.start(job_id(&request.job_id)?, request.spec.unwrap_or_default(), attachment);
-        Ok(Response::new(Empty {}))
+        Ok(stopwatch.answer(Empty {}))
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Answer<ReadReply> {

@@ -75,6 +75,10 @@ impl StateDir {
         let _ = self.write_note(SET_UP, "done");
     }
 
+    pub fn forget_set_up(&self) {
+        let _ = fs::remove_file(self.path.join(SET_UP));
+    }
+
     pub fn jobs(&self) -> PathBuf {
         self.path.join(JOBS)
     }

@@ -1,37 +1,65 @@
-//! Health checks for the services that have no port of their own, and a client for images that have no curl.
+//! Probes and metrics, on a port that clients never see, and a client for images that have no curl.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use axum::Router;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::routing::get;
 use tokio::net::TcpListener;
 use toolyard_common::settings::Settings;
+use toolyard_common::telemetry::metrics;
+use toolyard_executor::Executor;
+use toolyard_gateway::Gateway;
+use toolyard_jobs::Jobs;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(4);
 
-pub async fn serve<Ready>(
-    settings: &Settings,
-    readiness: impl Fn() -> Ready + Clone + Send + Sync + 'static,
-) -> Result<()>
-where
-    Ready: Future<Output = Result<()>> + Send,
-{
-    let Some(address) = settings.health_listen else { return Ok(()) };
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot listen on {address} (TOOLYARD_HEALTH_LISTEN)"))?;
-    let ready = move || async move {
-        match tokio::time::timeout(ANSWER_WITHIN, readiness()).await.unwrap_or_else(|late| Err(late.into())) {
+/// Those of this process.
+#[derive(Clone, Default)]
+pub struct Services {
+    pub gateway: Option<Gateway>,
+    pub jobs: Option<Jobs>,
+    pub executor: Option<Executor>,
+}
+
+impl Services {
+    pub async fn serve_health(self, settings: &Settings) -> Result<()> {
+        let Some(address) = settings.health_listen else { return Ok(()) };
+        let listener = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("cannot listen on {address} (TOOLYARD_HEALTH_LISTEN)"))?;
+        let checked = self.clone();
+        let ready = async move || match tokio::time::timeout(ANSWER_WITHIN, checked.readiness())
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
+        {
             Ok(()) => (StatusCode::OK, "ok".to_owned()),
             Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}")),
+        };
+        let measure = async move || ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], self.metrics().await);
+        let routes =
+            Router::new().route("/healthz", get("ok")).route("/readyz", get(ready)).route("/metrics", get(measure));
+        tokio::spawn(axum::serve(listener, routes).into_future());
+        Ok(())
+    }
+
+    async fn readiness(self) -> Result<()> {
+        self.gateway.iter().try_for_each(Gateway::readiness)?;
+        if let Some(jobs) = self.jobs {
+            jobs.readiness().await?;
         }
-    };
-    tokio::spawn(
-        axum::serve(listener, Router::new().route("/healthz", get("ok")).route("/readyz", get(ready))).into_future(),
-    );
-    Ok(())
+        if let Some(executor) = self.executor { executor.readiness().await } else { Ok(()) }
+    }
+
+    async fn metrics(self) -> String {
+        let mut gauges = Vec::from_iter(self.gateway.iter().map(Gateway::gauges));
+        gauges.extend(self.executor.iter().map(Executor::gauges));
+        if let Some(jobs) = self.jobs {
+            gauges.push(jobs.gauges().await);
+        }
+        metrics::page(&gauges)
+    }
 }
 
 pub async fn ask(settings: &Settings) -> Result<()> {

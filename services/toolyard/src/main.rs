@@ -22,8 +22,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use tokio_util::sync::CancellationToken;
+use toolyard_common::lifecycle;
 use toolyard_common::settings::{self, Settings};
-use toolyard_common::{lifecycle, logging};
+use toolyard_common::telemetry::{self, traces};
 
 /// One MCP endpoint for a team's shells, files and durable jobs.
 ///
@@ -99,12 +100,12 @@ enum Command {
 
 fn main() -> ExitCode {
     let done = match Cli::parse().command {
-        Command::Serve => with_settings(serve::run),
-        Command::Stdio => with_settings(stdio::run),
+        Command::Serve => service("toolyard", serve::run),
+        Command::Stdio => service("toolyard", stdio::run),
         Command::Connect => with_settings(async |settings, _| connect::run(&settings)),
-        Command::Gateway => with_settings(roles::gateway),
-        Command::Jobs => with_settings(roles::jobs),
-        Command::Executor => with_settings(roles::executor),
+        Command::Gateway => service("toolyard-gateway", roles::gateway),
+        Command::Jobs => service("toolyard-jobs", roles::jobs),
+        Command::Executor => service("toolyard-executor", roles::executor),
         Command::Migrate => with_settings(roles::migrate),
         Command::Site(command) => operate(command, operator::sites::run),
         Command::Workspace(command) => operate(command, operator::workspaces::run),
@@ -137,12 +138,22 @@ fn main() -> ExitCode {
 /// Runs a command that is given the checked settings, and a token that SIGTERM or SIGINT cancels.
 fn with_settings(command: impl AsyncFnOnce(Arc<Settings>, CancellationToken) -> Result<()>) -> Result<()> {
     let settings = Settings::load()?;
-    logging::init(&settings);
+    telemetry::init_logging(&settings);
     let runtime = tokio::runtime::Runtime::new()?;
     let done = runtime.block_on(async { command(Arc::new(settings), lifecycle::on_stop_signal()?).await });
     // Not waiting, because a read of stdin cannot be interrupted.
     runtime.shutdown_background();
     done
+}
+
+/// The same, with traces under that name.
+fn service(name: &str, run: impl AsyncFnOnce(Arc<Settings>, CancellationToken) -> Result<()>) -> Result<()> {
+    with_settings(async |settings, stop| {
+        traces::init(&settings, name)?;
+        let done = run(settings, stop).await;
+        traces::flush();
+        done
+    })
 }
 
 /// Runs one of the operator's commands.

@@ -6,12 +6,13 @@ use anyhow::{Context, Result};
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
 use toolyard_common::bus::{Bus, Role};
-use toolyard_common::settings::{Secret, Settings};
+use toolyard_common::settings::{LogFormat, Secret, Settings};
 use toolyard_executor::Executor;
 use toolyard_gateway::Listening;
 use toolyard_jobs::Jobs;
 
-use crate::{connect, database, health};
+use crate::health::Services;
+use crate::{connect, database};
 
 pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
     let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("gateway")).await?;
@@ -19,8 +20,14 @@ pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result
     let banner = connect::banner(&settings, &listening);
     let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
     let gateway = listening.serve(bus, pool).await?;
-    crate::print(&banner)?;
+    Services { gateway: Some(gateway.clone()), ..Services::default() }.serve_health(&settings).await?;
+    match settings.log_format {
+        LogFormat::Text => crate::print(&banner)?,
+        // A collector reads both streams as one.
+        LogFormat::Json => tracing::info!("the gateway is ready"),
+    }
     stop.cancelled().await;
+    gateway.take_leave().await;
     gateway.stop().await;
     Ok(())
 }
@@ -29,8 +36,7 @@ pub async fn jobs(settings: Arc<Settings>, stop: CancellationToken) -> Result<()
     let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("jobs")).await?;
     let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
     let jobs = Jobs::start(settings.clone(), bus, pool).await?;
-    let checked = jobs.clone();
-    health::serve(&settings, move || checked.clone().readiness()).await?;
+    Services { jobs: Some(jobs.clone()), ..Services::default() }.serve_health(&settings).await?;
     tracing::info!("the job service is ready");
     stop.cancelled().await;
     jobs.stop().await;
@@ -39,8 +45,7 @@ pub async fn jobs(settings: Arc<Settings>, stop: CancellationToken) -> Result<()
 
 pub async fn executor(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
     let executor = Executor::start(settings.clone(), nats_url(&settings)?).await?;
-    let checked = executor.clone();
-    health::serve(&settings, move || checked.clone().readiness()).await?;
+    Services { executor: Some(executor.clone()), ..Services::default() }.serve_health(&settings).await?;
     if stop.run_until_cancelled(executor.registered()).await.transpose()?.is_some() {
         tracing::info!(site = %executor.site(), "the executor is ready");
         stop.cancelled().await;

@@ -10,6 +10,7 @@ use toolyard_executor::Executor;
 use toolyard_gateway::{Gateway, Listening};
 use toolyard_jobs::Jobs;
 
+use crate::health::Services;
 use crate::nats_users::{self, NatsUsers};
 use crate::ownership::{Owner, Ownership};
 use crate::private::{self, Supervised};
@@ -36,6 +37,7 @@ pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()>
         Backend::Host => folder,
         Backend::Container if settings.host_workspace_path.is_some() => format!("{folder}, in a container"),
         Backend::Container => "in a container".to_owned(),
+        Backend::Kubernetes => "in a pod".to_owned(),
     };
     let banner = format!("{}The default workspace is {place}.\n", connect::banner(&settings, &listening));
     let Some(server) = stop.run_until_cancelled(Server::start(settings, ownership, listening)).await.transpose()?
@@ -93,6 +95,9 @@ impl Server {
         executor.registered().await?;
         let url = listening.local_url.join("mcp")?;
         let gateway = listening.serve(gateway_bus, gateway_pool).await?;
+        let services =
+            Services { gateway: Some(gateway.clone()), jobs: Some(jobs.clone()), executor: Some(executor.clone()) };
+        services.serve_health(&settings).await?;
         ownership.announce(&settings, url.into());
         Ok(Self {
             gateway,
@@ -105,6 +110,7 @@ impl Server {
 
     /// Intake first and storage last, so that every call in hand gets its answer.
     pub async fn stop(self) {
+        self.gateway.take_leave().await;
         self.jobs.end_waits();
         tokio::join!(self.gateway.stop(), self.executor.stop());
         self.jobs.stop().await;

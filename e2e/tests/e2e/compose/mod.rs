@@ -1,6 +1,7 @@
 //! The shipped `compose.yaml`, with nothing changed but the images' names and the engine's socket.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -34,24 +35,14 @@ impl Stack {
         Self { engine, folder, port }
     }
 
-    /// The shipped Dockerfile's last stage, with the binaries under test in place of the first one's.
-    fn build_image(&self) {
-        let context = self.folder.join("image");
-        fs::create_dir_all(context.join("built")).unwrap();
-        for name in ["toolyard", "toolyard-runner"] {
-            let stripped = Command::new("strip")
-                .arg("-o")
-                .arg(context.join("built").join(name))
-                .arg(binary().with_file_name(name))
-                .status();
-            assert!(stripped.unwrap().success());
-        }
-        let shipped = fs::read_to_string(repository().join("deploy/images/toolyard.Dockerfile")).unwrap();
-        let last_stage = &shipped[shipped.rfind("\nFROM ").unwrap()..];
-        let dockerfile = format!("ARG BASE=toolyard-test/debian\nFROM $BASE AS build\nCOPY built /built{last_stage}");
-        fs::write(context.join("Dockerfile"), dockerfile).unwrap();
-        self.engine.run(&["build", "--network", "none", "--tag", "toolyard-test/services", context.to_str().unwrap()]);
-        self.engine.run(&["image", "prune", "--force"]);
+    fn build_image(&self, runner: &Path) {
+        let script = repository().join("e2e/rig/services-image.sh");
+        self.run(&format!(
+            "'{}' toolyard-test/services '{}' '{}'",
+            script.display(),
+            binary().display(),
+            runner.display()
+        ));
     }
 
     fn attempt(&self, line: &str) -> Result<String, String> {
@@ -114,7 +105,9 @@ async fn assert_files_are_there(client: &Client, names: &[&str]) {
 #[tokio::test]
 async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     let stack = Stack::new();
-    stack.build_image();
+    let runner = stack.folder.join("runner");
+    fs::copy(binary().with_file_name("toolyard-runner"), &runner).unwrap();
+    stack.build_image(&runner);
     stack.run("docker-compose up --detach --wait");
     let printed = stack.run("docker-compose exec -T gateway toolyard connect");
     let token = printed.lines().find_map(|line| line.strip_prefix("Token: ")).unwrap();
@@ -175,9 +168,8 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     // An upgrade, to a runner of another build. NATS must read its permissions again.
     let nats_started = || stack.run("docker inspect --format '{{.State.StartedAt}}' toolyard-nats-1");
     let before = nats_started();
-    stack.run(
-        "echo newer >> image/built/toolyard-runner && docker build --network none --tag toolyard-test/services image",
-    );
+    stack.run("echo newer >> runner");
+    stack.build_image(&runner);
     stack.run("docker-compose up --detach --wait");
     assert_ne!(nats_started(), before);
     ann.await_workers(1).await;

@@ -263,3 +263,14 @@ async fn one_sites_credentials_can_neither_read_nor_answer_anothers_calls() {
     assert!(!insider.say("").await.contains("planted"));
     assert!(Wire::connect(&gateway_url).await.say("PUB svc.jobs.admin 0\r\n").await.contains("Permissions Violation"));
 }
+
+#[tokio::test]
+async fn the_status_of_a_large_installation_lists_the_callers_own_workers_and_counts_the_rest() {
+    let fleet = Fleet::start(&[("TOOLYARD_LOG_RESERVE", "0")]).await;
+    fleet.client.sh("true").await;
+    let _others: Vec<_> = (0..16).map(|_| fleet.folder.executor("large", &fleet.settings())).collect();
+    fleet.client.await_workers(17).await;
+    let status = fleet.client.ok("devbox_status", json!({})).await;
+    assert_has!(status.data()["workers"][0], { "site": "one" });
+    assert!(status.data()["workersNotListed"] == 16 && status.summary().contains("site list"), "{}", status.text);
+}

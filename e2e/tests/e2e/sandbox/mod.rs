@@ -4,14 +4,17 @@ mod archives;
 mod limits;
 mod sleep;
 
-use toolyard_e2e::{Server, WORKSPACE_IMAGE};
+use toolyard_e2e::{Server, WORKSPACE_IMAGE, is_on_kubernetes};
 
 pub use self::archives::{archive, files_of};
 
 /// A server whose default profile has these lines of TOML.
 pub async fn with_profile(lines: &str) -> Server {
+    // A pod cannot ask for a limit on processes. The rig's kubelet gives each 128.
+    let backend = if is_on_kubernetes() { "kubernetes" } else { "container" };
+    let lines: Vec<_> = lines.lines().filter(|line| !(is_on_kubernetes() && line.starts_with("processes"))).collect();
     Server::configured(
-        &format!("[profiles.container]\nbackend = 'container'\n{lines}"),
+        &format!("[profiles.{backend}]\nbackend = '{backend}'\n{}", lines.join("\n")),
         &[("MCP_JOB_HEARTBEAT_MS", "250")],
     )
     .await

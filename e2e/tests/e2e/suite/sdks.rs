@@ -21,11 +21,10 @@ pub async fn run_sdk(folder: &Folder, server: Option<&Client>, sdk: &str, mode: 
 }
 
 async fn with_each_sdk(mode: &str) {
-    let code = match Engine::of_suite() {
-        Some(_) => format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'"),
-        None => {
-            "code.sandbox = { backend = 'host', network = 'open' }\nlanguages.python.run = 'python3 main.py'".to_owned()
-        }
+    let code = if Engine::of_suite().is_some() || toolyard_e2e::is_on_kubernetes() {
+        format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'")
+    } else {
+        "code.sandbox = { backend = 'host', network = 'open' }\nlanguages.python.run = 'python3 main.py'".to_owned()
     };
     let server = Server::configured(&code, &[]).await;
     for sdk in ["python", "typescript", "typescript2"] {

@@ -23,6 +23,7 @@ use self::link::Link;
 pub use self::serve::Request;
 use self::stream::Offer;
 use crate::settings::{Secret, Settings};
+use crate::telemetry::traces;
 
 /// Larger bodies travel as a byte stream.
 const MAX_INLINE_BYTES: usize = 64 << 10;
@@ -91,6 +92,11 @@ impl Bus {
 
     pub fn is_connected(&self) -> bool {
         self.control.is_connected()
+    }
+
+    /// Whether NATS has ever let this client in.
+    pub fn has_connected(&self) -> bool {
+        self.control.client.statistics().connects.load(std::sync::atomic::Ordering::Relaxed) > 0
     }
 
     /// Waits for the reply for as long as the service shows signs of life.
@@ -180,7 +186,7 @@ impl Bus {
 }
 
 fn encode_frame(content: Content) -> Bytes {
-    Frame { content: Some(content) }.encode_to_vec().into()
+    Frame { content: Some(content), traceparent: traces::traceparent() }.encode_to_vec().into()
 }
 
 fn decode_frame(payload: Bytes) -> Result<Content, BusError> {

@@ -10,11 +10,12 @@ use tokio::time::{Instant, interval_at};
 use toolyard_proto::SiteId;
 use toolyard_proto::subjects::{self, Subject};
 use toolyard_proto::v1::frame::Content;
-use toolyard_proto::v1::{Empty, Fault};
+use toolyard_proto::v1::{Empty, Fault, Frame};
 
 use super::link::inbox_of;
-use super::{Bus, WORKING_EVERY, decode_frame, encode_frame};
+use super::{Bus, BusError, WORKING_EVERY, decode_frame, encode_frame};
 use crate::lifecycle::Tasks;
+use crate::telemetry::traces::Span;
 
 /// Requests in progress on one subject. More are refused, so that a backlog cannot use up the memory.
 const MAX_IN_PROGRESS: usize = 8192;
@@ -41,20 +42,28 @@ impl Bus {
         Reply: Message + 'static,
         Answer: Future<Output = Result<Reply, Fault>> + Send,
     {
-        let mut requests = self.control.client.queue_subscribe(subject.into_name(), "replicas".to_owned()).await?;
+        let subject = subject.into_name();
+        let name: Arc<str> = subjects::without_ids(&subject).into();
+        let mut requests = self.control.client.queue_subscribe(subject, "replicas".to_owned()).await?;
         let (bus, owner, handler) = (self.clone(), tasks.clone(), Arc::new(handler));
         let room = Arc::new(Semaphore::new(MAX_IN_PROGRESS));
         let accept = move |message: async_nats::Message| {
             let (bus, handler, place) = (bus.clone(), handler.clone(), room.clone().try_acquire_owned());
+            let name = name.clone();
             owner.spawn(async move {
                 let Some(inbox) = inbox_of(&message) else { return };
                 let realm = subjects::realm(&message.subject);
                 let answer = async {
                     let _place = place.map_err(|_| fault("BUSY", "The service is overloaded. Try again shortly."))?;
-                    let body = async { bus.unpack(realm, decode_frame(message.payload.clone())?).await };
+                    let frame = Frame::decode(message.payload.clone()).unwrap_or_default();
+                    let span = Span::within(&name, &frame.traceparent);
+                    let body = async {
+                        bus.unpack(realm, frame.content.ok_or(BusError::Malformed("it is not a frame"))?).await
+                    };
                     let body =
                         body.await.map_err(|error| fault("UNAVAILABLE", &format!("Nothing was done: {error}.")))?;
-                    Box::pin(handler(Request { site: subjects::site_of(realm), body })).await
+                    let answer = span.around(Box::pin(handler(Request { site: subjects::site_of(realm), body }))).await;
+                    answer.inspect_err(|fault| span.fail(&fault.code))
                 };
                 bus.reply(realm, inbox, answer).await;
             });

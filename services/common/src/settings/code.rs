@@ -107,10 +107,10 @@ impl Language {
 }
 
 impl Settings {
-    /// `None` if this worker runs no code. That is so with no container profile, unless `[code.sandbox]` says where.
+    /// `None` if this worker runs no code. That is so with only host profiles, unless `[code.sandbox]` says where.
     pub fn code_sandbox(&self) -> Option<Profile> {
-        let has_containers = || self.profiles().iter().any(|(_, profile)| profile.backend == Backend::Container);
-        let own = self.file.code.sandbox.clone().or_else(|| has_containers().then(Profile::default))?;
+        let backend = self.profiles().iter().map(|(_, profile)| profile.backend).find(|one| *one != Backend::Host);
+        let own = self.file.code.sandbox.clone().or_else(|| backend.map(Profile::on))?;
         Some(own.over(SHIPPED.code.sandbox.as_ref()?))
             .filter(|sandbox| sandbox.backend != Backend::Host || self.host_exec)
     }

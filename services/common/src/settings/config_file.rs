@@ -69,7 +69,7 @@ impl ConfigFile {
 
     fn check(&self) -> Result<()> {
         if let Some(name) = &self.default_profile {
-            let is_shipped = [Backend::Host, Backend::Container].map(Backend::name).contains(&name.as_str());
+            let is_shipped = Backend::ALL.map(Backend::name).contains(&name.as_str());
             ensure!(
                 is_shipped || self.profiles.contains_key(name),
                 "default_profile is {name:?}, but there is no [profiles.{name}]"

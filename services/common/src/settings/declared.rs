@@ -70,7 +70,7 @@ settings! {
         "TOOLYARD_POSTGRES_BIN" = "" => postgres_bin: Option<PathBuf> = optional(path);
         /// The `nats-server` program, for the private NATS. Unset: `PATH` and the usual places.
         "TOOLYARD_NATS_SERVER" = "" => nats_server: Option<PathBuf> = optional(path);
-        /// Where `toolyard jobs` or `toolyard executor` answers `/healthz` and `/readyz`, such as `127.0.0.1:8101`.
+        /// Where a service answers `/healthz`, `/readyz` and `/metrics` without a token, such as `127.0.0.1:8101`.
         /// `toolyard health` asks there, or else the gateway.
         "TOOLYARD_HEALTH_LISTEN" = "" => health_listen: Option<SocketAddr> = optional(socket_address);
         /// `error`, `warn`, `info` or `debug`.
@@ -80,9 +80,24 @@ settings! {
             ("info", LevelFilter::INFO),
             ("debug", LevelFilter::DEBUG),
         ]);
-        /// `text` or `json`.
+        /// `text`, or `json`, which also has a line for each call.
         "TOOLYARD_LOG_FORMAT" = "text" => log_format: LogFormat =
             choice(&[("text", LogFormat::Text), ("json", LogFormat::Json)]);
+    }
+    "Traces" {
+        /// An OTLP collector, such as `http://collector:4318`. Unset: no traces are made.
+        "OTEL_EXPORTER_OTLP_ENDPOINT" = "" => otlp_endpoint: Option<Url> = optional(http_url);
+        /// The same with its whole path. It goes before the previous setting.
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT" = "" => otlp_traces_endpoint: Option<Url> = optional(http_url);
+        /// `http/protobuf` or `grpc`.
+        "OTEL_EXPORTER_OTLP_PROTOCOL" = "http/protobuf" => otlp_uses_grpc: bool =
+            choice(&[("http/protobuf", false), ("grpc", true)]);
+        /// Headers for the collector, as `name=value,name=value`, with percent signs for what is special.
+        "OTEL_EXPORTER_OTLP_HEADERS" = "" => otlp_headers: Vec<(String, Secret)> = headers;
+        /// The share of calls that is traced, from 0 to 1. A caller's `traceparent` decides for its own call.
+        "OTEL_TRACES_SAMPLER_ARG" = "1" => traced_share: f64 = share;
+        /// The process's name in traces. Unset: `toolyard-gateway` and so on.
+        "OTEL_SERVICE_NAME" = "" => service_name: Option<String> = optional(text);
     }
     "Gateway" {
         /// The address to listen on.
@@ -103,6 +118,9 @@ settings! {
         "TOOLYARD_TOOLSETS" = "" => toolsets: Vec<String> = list(name);
         /// No call is held longer: a wait returns as timed out and a command becomes a job. 0 turns this off.
         "TOOLYARD_DETACH_SECONDS" = "45" => detach: Duration = seconds(0..=86400);
+        /// How long a gateway that was told to stop goes on taking requests, so that a load balancer can move its
+        /// clients away. Meanwhile `/readyz` fails, and each answer closes its connection.
+        "TOOLYARD_SHUTDOWN_DELAY" = "0s" => shutdown_delay: Duration = span(0..=600);
         /// The longest wait that a tool accepts; at most 85 counts.
         "MCP_WAIT_MAX_SECONDS" = "300" => wait_max_seconds: u64 = number(1..=86400);
         /// The largest request body. `unlimited` means 128mb.
@@ -204,14 +222,15 @@ settings! {
     "Worker" {
         /// The site's id. Unset: made from the host name at the first start and kept in the data directory.
         "TOOLYARD_SITE" = "" => site: Option<SiteId> = optional(site);
-        /// The back end of the default profile when `toolyard.toml` names none: `host`, or `docker` (also spelt `podman`
-        /// and `container`). `auto` is `host`.
+        /// The back end of the default profile when `toolyard.toml` names none: `host`, `docker` (also spelt `podman`
+        /// and `container`) or `kubernetes`. `auto` is `host`.
         "DEVBOX_RUNTIME_MODE" = "auto" => runtime_mode: Backend = choice(&[
             ("auto", Backend::Host),
             ("host", Backend::Host),
             ("docker", Backend::Container),
             ("podman", Backend::Container),
             ("container", Backend::Container),
+            ("kubernetes", Backend::Kubernetes),
         ]);
         /// The folder of the `default` workspace. Unset: `workspace` in the data directory.
         "HOST_WORKSPACE_PATH" = "" => host_workspace_path: Option<PathBuf> = optional(path);
@@ -245,9 +264,9 @@ settings! {
     "Containers" {
         /// The engine's socket, as `unix:///path`. Unset: Docker's, or else Podman's, in their usual places.
         "DOCKER_HOST" = "" => engine: Option<String> = optional(text);
-        /// The image of profiles that name none. Unset: the shipped one, which the worker builds.
+        /// The image of profiles that name none. Unset: the shipped one, which the worker builds. Kubernetes needs it set.
         "DEVBOX_IMAGE_NAME" = "" => image: Option<String> = optional(text);
-        /// The user of the shipped profile `container`: a name in the image, or an id. Unset: 1000.
+        /// The user of the shipped profiles: an id or, for `container`, a name in the image. Unset: 1000.
         "DEVBOX_DEFAULT_USER" = "" => default_user: Option<String> = optional(text);
         /// Where a container has the workspace's folder.
         "DEVBOX_WORKSPACE_PATH" = "/workspace" => container_folder: String = text;
@@ -257,6 +276,21 @@ settings! {
         "TOOLYARD_SLEEP_AFTER" = "30m" => sleep_after: Duration = span(1..=3650 * DAY);
         /// The static runner that is put into containers. Unset: `toolyard-runner` beside this program.
         "TOOLYARD_RUNNER_BIN" = "" => runner_bin: Option<PathBuf> = optional(file);
+    }
+    "Kubernetes" {
+        /// The namespace of the site's pods and volume claims. No other site may use it.
+        "TOOLYARD_KUBERNETES_NAMESPACE" = "" => namespace: Option<String> = optional(namespace);
+        /// The client configuration. Unset: `~/.kube/config`, or else the pod's service account.
+        "KUBECONFIG" = "" => kubeconfig: Option<String> = optional(text);
+        /// Toolyard's own image, from which an init container copies the runner into each pod.
+        "TOOLYARD_RUNNER_IMAGE" = "" => runner_image: Option<String> = optional(text);
+        /// Secrets of that namespace with which images are pulled.
+        "TOOLYARD_KUBERNETES_PULL_SECRETS" = "" => pull_secrets: Vec<String> = list(text);
+        /// How long a workspace's pod may wait for a node, its volume and its image.
+        "TOOLYARD_KUBERNETES_START_TIMEOUT" = "5m" => pod_start_timeout: Duration = span(1..=DAY);
+        /// Whether work is refused until a canary pod has failed to reach NATS. With `false`, code in a sandbox may
+        /// be able to reach all that the cluster can.
+        "TOOLYARD_KUBERNETES_NETWORK_CHECK" = "true" => network_check: bool = flag;
     }
     "Admission (for each executor)" {
         /// Slots for commands and jobs. Unset: four for each core, and at least 8.
@@ -324,6 +358,7 @@ pub(super) const OLDER_NAMES: &[(&str, &str)] = &[("ENABLE_WINDOWS_HOST_EXEC", "
 pub(super) const FROM_FILES: &[&str] = &[
     "DATABASE_URL",
     "NATS_URL",
+    "OTEL_EXPORTER_OTLP_HEADERS",
     "TOOLYARD_GITHUB_CLIENT_SECRET",
     "TOOLYARD_OIDC_CLIENT_SECRET",
     "TOOLYARD_SECRET_KEY",

@@ -235,3 +235,24 @@ pub fn https_origin(text: &str) -> Parsed<Url> {
     let url = http_url(text).ok().filter(|url| url.scheme() == "https");
     url.and_then(|url| url.origin().ascii_serialization().parse().ok()).ok_or_else(|| "an https URL".to_owned())
 }
+
+pub fn namespace(text: &str) -> Parsed<String> {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    let is_valid = text.len() <= 63 && text.chars().all(is_plain) && text.trim_matches('-') == text;
+    is_valid.then(|| text.to_owned()).ok_or_else(|| "a namespace's name, such as toolyard-workspaces".to_owned())
+}
+
+pub fn share(text: &str) -> Parsed<f64> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or_else(|| "a number from 0 to 1".to_owned())
+}
+
+pub fn headers(text: &str) -> Parsed<Vec<(String, Secret)>> {
+    let header = |pair: &str| {
+        let (name, value) = pair.split_once('=')?;
+        let name = http::HeaderName::try_from(name.trim()).ok()?;
+        let value = percent_encoding::percent_decode_str(value.trim()).decode_utf8().ok()?;
+        http::HeaderValue::from_str(&value).is_ok().then(|| (name.to_string(), Secret::new(value)))
+    };
+    let headers = text.split(',').filter(|pair| !pair.trim().is_empty()).map(header);
+    headers.collect::<Option<_>>().ok_or_else(|| "a list such as name=value,name=value".to_owned())
+}

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
-use super::Settings;
-use super::config_file::{check_variables, limit, size, span};
+use super::config_file::{SHIPPED, check_variables, limit, size, span};
 use super::network::{Addresses, Allowed, Network};
+use super::{Pod, Settings};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -18,13 +18,18 @@ pub enum Backend {
     #[default]
     #[serde(alias = "docker", alias = "podman")]
     Container,
+    Kubernetes,
 }
 
 impl Backend {
+    /// Each has a shipped profile of its name.
+    pub(super) const ALL: [Self; 3] = [Self::Host, Self::Container, Self::Kubernetes];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Host => "host",
             Self::Container => "container",
+            Self::Kubernetes => "kubernetes",
         }
     }
 }
@@ -58,9 +63,16 @@ pub struct Profile {
     allow: Option<Vec<Allowed>>,
     #[serde(default)]
     pub allow_private: Vec<Addresses>,
+
+    #[serde(default)]
+    pub pod: Pod,
 }
 
 impl Profile {
+    pub(super) fn on(backend: Backend) -> Self {
+        Self { backend, ..Self::default() }
+    }
+
     pub fn allows_root(&self) -> bool {
         self.allow_root == Some(true)
     }
@@ -128,6 +140,14 @@ impl Profile {
         if let Some((key, _)) = for_sandboxes.iter().find(|(_, is_set)| *is_set && self.backend == Backend::Host) {
             bail!("the host back end cannot enforce `{key}`; remove it, or set backend = \"container\"");
         }
+        if self.backend == Backend::Kubernetes {
+            ensure!(
+                self.processes.is_none_or(|count| count == 0),
+                "a pod cannot ask for a limit on `processes`; remove it, and set podPidsLimit in the kubelets"
+            );
+        } else {
+            ensure!(self.pod == Pod::default(), "`pod` is only for backend = \"kubernetes\"");
+        }
         let for_workspaces = self.setup.is_some() || self.sleep_after.is_some() || self.disk_quota.is_some();
         ensure!(
             !(is_for_code && (for_workspaces || self.allow_root.is_some())),
@@ -152,15 +172,16 @@ impl Settings {
     pub fn profiles(&self) -> Vec<(String, Profile)> {
         let default = self.file.default_profile.as_deref().unwrap_or(self.runtime_mode.name());
         let mut profiles = self.file.profiles.clone();
-        profiles
-            .entry(Backend::Host.name().to_owned())
-            .or_insert(Profile { backend: Backend::Host, ..Profile::default() });
-        let shipped = Backend::Container.name();
-        if default == shipped || self.runtime_mode == Backend::Container {
-            profiles.entry(shipped.to_owned()).or_default();
-        }
-        if let Some(profile) = profiles.get_mut(shipped).filter(|profile| profile.backend == Backend::Container) {
-            *profile = profile.clone().over(&super::config_file::SHIPPED.profiles[shipped]);
+        profiles.entry(Backend::Host.name().to_owned()).or_insert(Profile::on(Backend::Host));
+        for backend in [Backend::Container, Backend::Kubernetes] {
+            let shipped = backend.name();
+            if default == shipped || self.runtime_mode == backend {
+                profiles.entry(shipped.to_owned()).or_insert(Profile::on(backend));
+            }
+            let Some(profile) = profiles.get_mut(shipped).filter(|profile| profile.backend == backend) else {
+                continue;
+            };
+            *profile = profile.clone().over(&SHIPPED.profiles[shipped]);
             let github =
                 format!("{}:{}", self.github_url.host_str().unwrap_or_default(), self.github_url.port().unwrap_or(443));
             profile.allow.get_or_insert_default().extend(self.egress_allow.iter().cloned().chain(github.parse()));

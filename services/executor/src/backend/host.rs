@@ -213,7 +213,7 @@ impl Backend for Host {
         base_env.extend(["HOME", "TMPDIR"].map(|name| (name.to_owned(), home.display().to_string())));
         let (root, shell) = (root.display().to_string(), self.shell.clone());
         let config = RunnerConfig { root, shell, base_env, ..common_config(&self.settings, profile) };
-        Ok(Vacant { stream, config, guard: Box::new(guard) })
+        Ok(Vacant { name: String::new(), stream, config, guard: Box::new(guard) })
     }
 }
 

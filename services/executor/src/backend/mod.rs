@@ -1,22 +1,27 @@
 //! Back ends. One only creates, finds, stops and destroys a workspace and opens a byte stream to its runner; no tool knows
-//! which it is. To add one, implement [`Backend`] in a module of its own and name it in [`Backends::new`].
+//! which it is. To add one, implement [`Backend`] in a module of its own and name it in [`Backends::start`].
 
 mod container;
 mod host;
+mod kubernetes;
+mod registry;
 
-use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use tokio::io::{AsyncRead, AsyncWrite};
-use toolyard_catalog::JsonObject;
-use toolyard_common::settings::{self, Profile, Settings};
+use toolyard_catalog::{Code, Failure, JsonObject};
+use toolyard_common::settings::{Profile, Settings};
 use toolyard_proto::v1::{Confinement, RunnerConfig, Workspace, WorkspaceReport};
 use toolyard_proto::{ExecutorId, JobId, WorkspaceId};
 
-use self::container::Containers;
-pub use self::host::Host;
-use crate::site::Site;
+pub use self::registry::Backends;
+
+/// In a sandbox.
+const HOME: &str = "/home/dev";
+const CODE_FOLDER: &str = "/workdir";
 
 pub trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -43,11 +48,53 @@ pub enum Purpose {
 
 /// A sandbox that belongs to no workspace.
 pub struct Vacant {
+    pub name: String,
     pub stream: Box<dyn ByteStream>,
     pub config: RunnerConfig,
     /// Dropping this destroys the sandbox.
     pub guard: Box<dyn Send + Sync>,
 }
+
+pub enum Sandbox<'a> {
+    Of(&'a Workspace, &'a Purpose),
+    Throwaway(&'a str),
+}
+
+/// Why a sandbox ended with all that ran in it.
+#[derive(Clone)]
+pub struct Loss {
+    /// Such as "its pod was evicted".
+    pub cause: String,
+    pub is_out_of_memory: bool,
+}
+
+impl Loss {
+    /// For a command or a call that was in a workspace then.
+    pub fn failure(&self) -> Failure {
+        let (code, advice) = match self.is_out_of_memory {
+            true => (Code::OutOfMemory, " Files in /tmp count too. Use less, or ask for a larger profile."),
+            false => (Code::Interrupted, ""),
+        };
+        let message = format!(
+            "The workspace stopped, with all that ran in it: {}.{advice} Its files are kept, and the next call starts it \
+             again. Check what was done before you repeat it.",
+            self.cause
+        );
+        Failure::new(code, message)
+    }
+}
+
+/// A failure to connect after which preparing again may help.
+#[derive(Debug)]
+pub struct Passing(anyhow::Error);
+
+impl std::fmt::Display for Passing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:#}", self.0)
+    }
+}
+
+impl std::error::Error for Passing {}
 
 #[tonic::async_trait]
 pub trait Backend: Send + Sync {
@@ -73,6 +120,11 @@ pub trait Backend: Send + Sync {
     /// Ends the runner by force. The next one ends what it left running.
     async fn stop(&self, berth: Berth<'_>);
 
+    /// Whether a runner that has not answered is itself to blame, rather than the way to it.
+    async fn hangs(&self, _: Berth<'_>) -> bool {
+        true
+    }
+
     /// Stops the workspace and deletes all that it has. Harmless to repeat.
     async fn destroy(&self, workspace: &Workspace) -> Result<()>;
 
@@ -86,23 +138,41 @@ pub trait Isolation: Send + Sync {
     /// Why no sandbox can be started now, if that is so.
     async fn check(&self) -> Result<()>;
 
-    /// Whether the profile's image is there, so that using it downloads nothing.
+    /// Why no work may be done, even in a sandbox that runs.
+    fn refusal(&self) -> Option<String> {
+        None
+    }
+
+    /// Whether a workspace has the same container after sleep, and after a replacement that failed.
+    fn keeps_its_container(&self) -> bool;
+
+    /// Whether the profile's image is there or in use, so that it is no waste to keep a sandbox of it ready.
     async fn has_image(&self, profile: &Profile) -> bool;
 
     async fn fetch_image(&self, profile: &Profile) -> Result<()>;
 
     /// False for a workspace that has never been started, and so has no files.
-    fn has_storage(&self, workspace: &Workspace) -> bool;
+    async fn has_storage(&self, workspace: &Workspace) -> bool;
 
     async fn has_lost_storage(&self, workspace: &Workspace) -> bool;
 
     /// What was seen of a workspace as it went to sleep. It is forgotten when the workspace wakes.
-    fn keep_report(&self, workspace: &Workspace, report: &WorkspaceReport);
+    async fn keep_report(&self, workspace: &Workspace, report: &WorkspaceReport);
 
-    fn kept_report(&self, workspace: &Workspace) -> Option<WorkspaceReport>;
+    async fn kept_report(&self, workspace: &Workspace) -> Option<WorkspaceReport>;
 
     /// Waits for a runner that is exiting, and marks the workspace as needing no attention.
     async fn rest(&self, workspace: &Workspace);
+
+    /// What a berth that is being prepared waits for, if that is known.
+    async fn hold_up(&self, _: &Workspace, _: &Purpose) -> Option<String> {
+        None
+    }
+
+    /// Why the sandbox ended, if that is seen after `since`. It may wait a few seconds to learn that.
+    async fn loss(&self, _: Sandbox<'_>, _since: Instant) -> Option<Loss> {
+        None
+    }
 
     /// What a [`Purpose::ReadOnly`] berth enforces.
     fn read_only_confinement(&self) -> Confinement;
@@ -149,96 +219,6 @@ pub struct Runtime {
     pub profile: Profile,
 }
 
-pub struct Backends {
-    pub host: Arc<Host>,
-    /// Those that new workspaces can have, the default first.
-    pub profile_names: Vec<String>,
-    /// Where code runs.
-    pub code: Option<Runtime>,
-    containers: Option<Arc<Containers>>,
-    runtimes: HashMap<String, Runtime>,
-    /// `DEVBOX_RUNTIME_MODE` moves the operator's default workspace off the host, as it does in Devbox.
-    operators_default: Option<Runtime>,
-}
-
-impl Backends {
-    /// Changes nothing.
-    pub fn check(settings: &Arc<Settings>) -> Result<()> {
-        for (name, profile) in settings.profiles() {
-            profile
-                .setup
-                .as_deref()
-                .map(crate::workspace::read_script)
-                .transpose()
-                .with_context(|| format!("profiles.{name}.setup"))?;
-        }
-        if uses_containers(settings) {
-            Containers::check(settings)?;
-        }
-        Host::new(settings.clone()).map(drop)
-    }
-
-    pub fn new(settings: &Arc<Settings>, site: &Site) -> Result<Self> {
-        let host = Arc::new(Host::new(settings.clone())?);
-        let containers =
-            uses_containers(settings).then(|| Containers::new(settings.clone(), site)).transpose()?.map(Arc::new);
-        let runtime = |profile: Profile| {
-            let backend: Arc<dyn Backend> = match profile.backend {
-                settings::Backend::Host => host.clone(),
-                settings::Backend::Container => containers.clone()?,
-            };
-            Some(Runtime { backend, profile })
-        };
-        let (profiles, on_host) = (settings.profiles(), settings::Backend::Host.name());
-        let is_host_implied = settings.runtime_mode != settings::Backend::Host
-            && !settings.declares_profile(on_host)
-            && profiles[0].0 != on_host;
-        let mut profile_names: Vec<_> = profiles.iter().map(|(name, _)| name.clone()).collect();
-        profile_names.retain(|name| name != on_host || !is_host_implied);
-        let runtimes: HashMap<_, _> =
-            profiles.into_iter().filter_map(|(name, profile)| Some((name, runtime(profile)?))).collect();
-        let operators_default = runtimes.get(settings.runtime_mode.name()).filter(|_| is_host_implied).cloned();
-        Ok(Self {
-            code: settings.code_sandbox().and_then(runtime),
-            host,
-            profile_names,
-            containers,
-            runtimes,
-            operators_default,
-        })
-    }
-
-    pub fn isolations(&self) -> impl Iterator<Item = &dyn Isolation> {
-        self.containers.iter().filter_map(|backend| backend.isolation())
-    }
-
-    pub fn isolated_profiles(&self) -> Vec<String> {
-        self.runtimes
-            .iter()
-            .filter(|(_, runtime)| runtime.backend.isolation().is_some())
-            .map(|(name, _)| name.clone())
-            .collect()
-    }
-
-    pub fn default_runtime(&self) -> Option<&Runtime> {
-        self.runtimes.get(self.profile_names.first()?)
-    }
-
-    pub fn runtime(&self, workspace: &Workspace) -> Option<Runtime> {
-        let was_on_host = workspace.is_operators_default() && workspace.profile == settings::Backend::Host.name();
-        self.operators_default
-            .as_ref()
-            .filter(|_| was_on_host)
-            .or_else(|| self.runtimes.get(&workspace.profile))
-            .cloned()
-    }
-}
-
-fn uses_containers(settings: &Settings) -> bool {
-    let mut profiles = settings.profiles().into_iter().map(|(_, profile)| profile).chain(settings.code_sandbox());
-    profiles.any(|profile| profile.backend == settings::Backend::Container)
-}
-
 /// What does not depend on the back end.
 fn common_config(settings: &Settings, profile: &Profile) -> RunnerConfig {
     RunnerConfig {
@@ -247,6 +227,34 @@ fn common_config(settings: &Settings, profile: &Profile) -> RunnerConfig {
         max_text_chars: settings.max_text_output_chars,
         log_cap_bytes: settings.log_cap_bytes(),
         ..RunnerConfig::default()
+    }
+}
+
+fn sandbox_config(settings: &Settings, profile: &Profile, root: &str) -> RunnerConfig {
+    let shell = profile.shell.clone().unwrap_or_default();
+    RunnerConfig { root: root.to_owned(), shell, ..common_config(settings, profile) }
+}
+
+fn check_sandbox_folder(settings: &Settings) -> Result<()> {
+    let folder = &settings.container_folder;
+    let is_own =
+        ["/.toolyard", HOME, "/tmp", "/proc", "/sys", "/dev"].iter().any(|taken| Path::new(folder).starts_with(taken));
+    ensure!(
+        folder.starts_with('/') && folder.len() > 1 && !folder.contains(':') && !is_own,
+        "DEVBOX_WORKSPACE_PATH must be a path such as /workspace, not {folder:?}"
+    );
+    Ok(())
+}
+
+/// What a second sandbox enforces, which has the workspace's files read-only.
+fn read_only_twin(mechanism: &str) -> Confinement {
+    let denied =
+        ["changing the workspace and the home in any way", "reaching the workspace's processes", "using credentials"];
+    let not_denied = ["writing to this container, which is discarded", "the profile's network access"];
+    Confinement {
+        mechanism: mechanism.to_owned(),
+        denied: denied.map(String::from).into(),
+        not_denied: not_denied.map(String::from).into(),
     }
 }
 

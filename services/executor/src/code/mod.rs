@@ -44,7 +44,11 @@ impl Pools {
 
     /// How many sandboxes of each language are ready.
     pub fn report(&self) -> JsonObject {
-        self.0.iter().map(|pool| (pool.name.clone(), pool.len().into())).collect()
+        self.sizes().map(|(name, size)| (name.to_owned(), size.into())).collect()
+    }
+
+    pub fn sizes(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.0.iter().map(|pool| (pool.name.as_str(), pool.len()))
     }
 
     pub fn keep_warm(&self, worker: &Arc<Worker>) {
@@ -82,8 +86,16 @@ pub async fn run(worker: &Arc<Worker>, call: &ToolCall) -> Result<Reply, Failure
     let ready_by = patience.saturating_sub(limits.timeout()).max(patience / 2);
     let _permit = admit(worker, call, ready_by).await?;
 
+    if let Some(cause) = pool.runtime.backend.isolation().and_then(|isolation| isolation.refusal()) {
+        return Ok(not_run(
+            FAILED,
+            Failure::new(Code::IsolationUnavailable, format!("Nothing was run, because {cause}.")),
+            1,
+        ));
+    }
     let warm = pool.take();
     let was_warm = warm.is_some();
+    crate::metrics::count_code_run(&pool.name, was_warm);
     let make_ready = async {
         let sandbox = match warm {
             Some(sandbox) => sandbox,
@@ -118,6 +130,11 @@ pub async fn run(worker: &Arc<Worker>, call: &ToolCall) -> Result<Reply, Failure
     let shape = OutputShape { keep: Keep::BothEnds.into(), max_chars: limits.max_output(), max_lines: 0 };
     let mut reply = match sandbox.run(spec, shape).await.and_then(|ran| describe(ran, seconds)) {
         Ok(reply) => reply,
+        Err(failure) if failure.is(Code::OutOfMemory) => {
+            let mut reply = not_run(FAILED, failure, 137);
+            reply.data.extend(object! { "oom_killed": true });
+            return Ok(reply);
+        }
         Err(failure) => return Ok(not_run(FAILED, failure, 1)),
     };
     reply.data.extend(object! { "language": pool.name, "site": worker.site.id.as_str(), "warm": was_warm });

@@ -100,14 +100,14 @@ impl Pool {
         Ok(prepared.insert(archive.into()).clone())
     }
 
-    /// A language whose image is not there is left until someone asks for it.
+    /// A language whose image is not there is left until someone asks for it, unless it has `warm`.
     pub async fn keep_warm(self: Arc<Self>, worker: Arc<Worker>) {
         let Some(isolation) = self.runtime.backend.isolation() else { return };
         let fill = async {
             let mut last_complaint = String::new();
             loop {
                 while self.len() < self.language.warm.unwrap_or(1).into()
-                    && isolation.has_image(&self.runtime.profile).await
+                    && (self.language.warm.is_some() || isolation.has_image(&self.runtime.profile).await)
                 {
                     match self.make(&worker).await {
                         Ok(sandbox) => self.ready.lock().push_back(sandbox),

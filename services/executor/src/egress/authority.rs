@@ -28,10 +28,15 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// The file has the key and then the certificate. Executors that start together agree on one.
-    pub fn open(path: &Path) -> Result<Self> {
+    /// The key and then the certificate.
+    pub fn generate() -> Result<String> {
         let key = KeyPair::generate()?;
-        let new = format!("{}{}", key.serialize_pem(), own_params().self_signed(&key)?.pem());
+        Ok(format!("{}{}", key.serialize_pem(), own_params().self_signed(&key)?.pem()))
+    }
+
+    /// Executors that start together agree on one.
+    pub fn open(path: &Path) -> Result<Self> {
+        let new = Self::generate()?;
         let stored = data_dir::read_or_create(path, || new)?;
         let damaged = || format!("{} is damaged; delete it to have a new one made", path.display());
         let certificate = CertificateDer::from_pem_slice(stored.as_bytes()).with_context(damaged)?;

@@ -34,10 +34,11 @@ use toolyard_proto::subjects::Sites;
 use toolyard_proto::v1::runner_client::RunnerClient;
 use toolyard_proto::v1::{EgressRefusal, Hold, TunnelPiece};
 
-use self::authority::Authority;
+pub use self::authority::Authority;
 use self::keys::Keys;
 use self::rules::{Refusal, Rules, Target};
 use crate::link::Link;
+use crate::site::Site;
 
 /// For each sandbox. More wait their turn.
 const MAX_CONNECTIONS: usize = 256;
@@ -60,8 +61,8 @@ pub struct Egress {
 }
 
 impl Egress {
-    pub fn new(settings: Arc<Settings>, bus: Bus, site: SiteId) -> Result<Self> {
-        let authority = Authority::open(&settings.data_dir.join("site/authority.pem"))?;
+    pub fn new(settings: Arc<Settings>, bus: Bus, site: &Site) -> Result<Self> {
+        let (authority, site) = (Authority::open(&site.authority)?, site.id.clone());
         let extra = settings
             .ca_file
             .as_ref()

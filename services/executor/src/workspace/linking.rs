@@ -2,19 +2,20 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use toolyard_catalog::{Code, Failure, excerpt};
 use toolyard_common::settings::read_text;
-use toolyard_proto::v1::{CommandSpec, Keep, OutputShape, RunnerConfig};
+use toolyard_proto::v1::{CommandSpec, Ending, Keep, Outcome, OutputShape, RunnerConfig};
 use toolyard_proto::{JobId, millis};
 
 use super::{Workspace, not_held};
-use crate::backend::{Berth, Purpose};
+use crate::backend::{Berth, Loss, Passing, Purpose, Sandbox};
 use crate::link::{Link, script_failure};
 
 const SET_UP_SECONDS: u32 = 3600;
+const HOLD_UP_WITHIN: Duration = Duration::from_secs(2);
 
 /// The script arrives on stdin. One with no `#!` line stops at the first command that fails.
 const RUN_SCRIPT: &str = r#"f=$(mktemp) && cat > "$f" && chmod +x "$f" &&
@@ -64,19 +65,35 @@ impl Workspace {
 
     /// The start goes on without the caller.
     pub async fn link_within(&self, limit: Duration) -> Result<Arc<Link>, Failure> {
-        tokio::time::timeout(limit, self.link()).await.unwrap_or_else(|_| {
-            let before = self
-                .last_failure
-                .lock()
-                .as_ref()
-                .map(|why| format!(" The last attempt failed. {why}"))
-                .unwrap_or_default();
-            let state = "is still fetching its image or running its set-up script, so nothing was done";
-            Err(Failure::new(
-                Code::WorkspaceStarting,
-                format!("The workspace {:?} {state}. Try again shortly.{before}", self.name()),
-            ))
-        })
+        if let Ok(linked) = tokio::time::timeout(limit, self.link()).await {
+            return linked;
+        }
+        let before = self.last_failure.lock().as_ref().map(|why| format!(" The last attempt failed. {why}"));
+        let state = match self.hold_up(&Purpose::Main).await {
+            Some(cause) => format!("has not started, as {cause}. Nothing was done"),
+            None => "is still fetching its image or running its set-up script, so nothing was done".to_owned(),
+        };
+        let message =
+            format!("The workspace {:?} {state}. Try again shortly.{}", self.name(), before.unwrap_or_default());
+        Err(Failure::new(Code::WorkspaceStarting, message))
+    }
+
+    pub async fn hold_up(&self, purpose: &Purpose) -> Option<String> {
+        tokio::time::timeout(HOLD_UP_WITHIN, self.isolation()?.hold_up(&self.facts, purpose)).await.ok()?
+    }
+
+    /// Why the berth's sandbox ended after `since`, if it did and its back end can tell.
+    pub async fn loss(&self, dock: &Dock, since: Instant) -> Option<Loss> {
+        self.isolation()?.loss(Sandbox::Of(&self.facts, &dock.purpose), since).await
+    }
+
+    /// Puts the cause into the outcome of a command that was interrupted.
+    pub async fn explain(&self, dock: &Dock, since: Instant, outcome: &mut Outcome) {
+        if outcome.ending() == Ending::Interrupted
+            && let Some(loss) = Box::pin(self.loss(dock, since)).await
+        {
+            *outcome = Outcome { oom_killed: loss.is_out_of_memory, ..loss.failure().outcome(Ending::Interrupted) };
+        }
     }
 
     pub async fn link_at(&self, dock: &Dock) -> Result<Arc<Link>, Failure> {
@@ -109,7 +126,9 @@ impl Workspace {
             }
             return Ok(link.clone());
         }
+        let began = Instant::now();
         let opened = Box::pin(self.open(&dock.purpose)).await;
+        crate::metrics::count_start("workspace", began, opened.is_ok());
         *self.last_failure.lock() = opened.as_ref().err().map(|failure| failure.message.clone());
         Ok(current.insert(Arc::new(opened?)).clone())
     }
@@ -138,7 +157,13 @@ impl Workspace {
             );
             prepared.map_err(|error| self.unavailable(&format!("{error:#}")))?;
             let attach = async {
-                let stream = backend.connect(berth).await.map_err(|error| self.unavailable(&format!("{error:#}")))?;
+                let stream = match backend.connect(berth).await {
+                    Ok(stream) => stream,
+                    Err(error) if error.is::<Passing>() => {
+                        return Ok(Err(tonic::Status::unavailable(error.to_string())));
+                    }
+                    Err(error) => return Err(self.unavailable(&format!("{error:#}"))),
+                };
                 Ok::<_, Failure>(Link::attach(stream, self.hold.epoch, self.config(purpose)?, &self.lost).await)
             };
             match self.unless_hung(purpose, attach).await.ok_or_else(|| self.hung())?? {
@@ -148,7 +173,7 @@ impl Workspace {
                 Err(_) if attempts.next().is_some() => tokio::time::sleep(Duration::from_millis(75)).await,
                 Err(status) => {
                     return Err(
-                        self.unavailable(&format!("its runner refused to attach ({})", excerpt(status.message(), 300)))
+                        self.unavailable(&format!("its runner cannot be reached ({})", excerpt(status.message(), 400)))
                     );
                 }
             }
@@ -216,7 +241,10 @@ impl Workspace {
         let opened = self.open(&Purpose::Replacement { even_empty }).await;
         let settled = isolation.settle_replacement(&self.facts, opened.is_ok()).await;
         let link = opened.map_err(|mut failure| {
-            failure.message.push_str(" Nothing was replaced: the container that it had is kept.");
+            failure.message.push_str(match isolation.keeps_its_container() {
+                true => " Nothing was replaced: the container that it had is kept.",
+                false => " Its files are kept.",
+            });
             failure
         })?;
         settled.map_err(|error| self.unavailable(&format!("{error:#}")))?;
@@ -238,13 +266,15 @@ impl Workspace {
             answer = request => return Some(answer),
             () = hung => {}
         }
-        tracing::warn!(workspace = %self.id, "the runner does not answer; stopping it");
-        self.stop_berth(purpose).await;
+        if self.runtime().ok()?.backend.hangs(self.berth(purpose).ok()?).await {
+            tracing::warn!(workspace = %self.id, "the runner does not answer; stopping it");
+            self.stop_berth(purpose).await;
+        }
         None
     }
 
     fn hung(&self) -> Failure {
-        self.unavailable("its runner did not answer and was stopped; try again")
+        self.unavailable("its runner did not answer; try again")
     }
 
     pub(super) async fn stop_berth(&self, purpose: &Purpose) {

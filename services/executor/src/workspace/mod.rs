@@ -130,6 +130,11 @@ impl Workspace {
         self.runtime.as_ref()?.backend.isolation()
     }
 
+    pub fn check_isolation(&self) -> Result<(), Failure> {
+        let Some(cause) = self.isolation().and_then(Isolation::refusal) else { return Ok(()) };
+        Err(Failure::new(Code::IsolationUnavailable, format!("Nothing was done, because {cause}.")))
+    }
+
     pub fn add_notice(&self, notice: String) {
         let mut notices = self.notices.lock();
         if notices.len() < MAX_NOTICES {

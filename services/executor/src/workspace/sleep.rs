@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use toolyard_catalog::excerpt;
+use toolyard_proto::v1::WorkspaceReport;
 
 use super::Workspace;
 use crate::backend::Purpose;
@@ -93,6 +94,14 @@ impl Workspace {
         self.stops.send_modify(|count| *count += 1);
         let _stopping = Stopping(self);
         self.sleep(None, true).await;
+    }
+
+    /// Unless a call has woken it since, which makes the report an old one.
+    pub async fn keep_report(&self, report: &WorkspaceReport) {
+        let current = self.main.link.lock().await;
+        if let Some(isolation) = self.isolation().filter(|_| current.is_none()) {
+            isolation.keep_report(&self.facts, report).await;
+        }
     }
 
     pub(super) fn woke(&self, link: &Link) {

@@ -43,7 +43,8 @@ pub enum Kind {
 #[derive(Clone, Default, Serialize, sqlx::FromRow)]
 pub struct Entry {
     at: DateTime<Utc>,
-    id: Uuid,
+    /// A call's is the one in the logs and the traces.
+    pub id: Uuid,
     pub kind: Kind,
     pub principal: Option<String>,
     pub name: Option<String>,
@@ -135,6 +136,11 @@ impl Audit {
 
     pub fn is_on(&self) -> bool {
         self.is_on
+    }
+
+    /// Of the buffer, from 0 to 1.
+    pub fn share_used(&self) -> f64 {
+        self.waiting.lock().bytes as f64 / self.capacity as f64
     }
 
     pub fn is_full(&self) -> bool {

@@ -10,6 +10,8 @@ use rmcp::{ErrorData, RoleServer, ServerHandler};
 use tokio::time::{Instant, sleep};
 use toolyard_catalog::{Envelope, Route, code_result, command};
 use toolyard_common::VERSION;
+use toolyard_common::telemetry::traces::Span;
+use toolyard_proto::CallId;
 
 use super::cancels::Cancels;
 use super::{Visit, tasks};
@@ -30,6 +32,7 @@ const FIRST_PROGRESS_AFTER: Duration = Duration::from_millis(100);
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
 const REQUEST_CANCELLED: ErrorCode = ErrorCode(-32800);
+const TRACEPARENT: &str = "traceparent";
 const LIST_TTL_MS: u64 = 60_000;
 
 #[derive(Clone)]
@@ -91,8 +94,8 @@ impl ServerHandler for Handler {
             return Err(ErrorData::invalid_params(catalog.unknown_tool(&request.name), None));
         };
         let cancellable = self.cancels.register(visit, &context.id.clone().into_json_value(), &context.ct);
-        let traceparent =
-            context.meta.get("traceparent").and_then(|value| value.as_str()).filter(|value| value.len() <= 128);
+        let in_header = || context.extensions.get::<http::request::Parts>()?.headers.get(TRACEPARENT)?.to_str().ok();
+        let traceparent = context.meta.get(TRACEPARENT).and_then(|value| value.as_str()).or_else(in_header);
         let arguments = request.arguments.unwrap_or_default();
         let takes_tasks = context.client_capabilities().is_some_and(|capabilities| capabilities.supports_tasks());
         let task_shape = takes_tasks.then(|| command::output_shape(definition, &arguments)).flatten();
@@ -102,12 +105,13 @@ impl ServerHandler for Handler {
             step_up: &visit.step_up,
             definition,
             arguments,
-            traceparent: traceparent.unwrap_or_default().to_owned(),
+            id: CallId::random(),
             cancelled: &cancellable.token,
         };
+        let span = Span::of_call(definition.name, traceparent.unwrap_or_default(), visit.arrived);
         let reply = tokio::select! {
             biased;
-            reply = Box::pin(self.service.call(call)) => reply,
+            reply = span.around(Box::pin(self.service.call(call, &span))) => reply,
             never = report_progress(&context, visit, definition.name) => match never {},
         };
         if cancellable.token.is_cancelled() {

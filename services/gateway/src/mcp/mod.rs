@@ -9,6 +9,7 @@ mod tasks;
 
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use axum::Json;
 use axum::body::Body;
@@ -51,6 +52,7 @@ struct Visit {
     /// Tells apart clients of one caller, whose request ids may be the same.
     client: String,
     may_stream: bool,
+    arrived: SystemTime,
 }
 
 /// As much of a JSON-RPC message as is needed here.
@@ -91,6 +93,7 @@ impl Endpoint {
         caller: Arc<Caller>,
         address: IpAddr,
         toolset: Option<Toolset>,
+        arrived: SystemTime,
         mut parts: Parts,
         body: Body,
     ) -> Response {
@@ -104,6 +107,7 @@ impl Endpoint {
                 toolset,
                 client: client_of(&parts.headers),
                 may_stream,
+                arrived,
             };
             if json.trim_ascii_start().starts_with(b"[") {
                 Box::pin(self.batch(&parts, Visit { may_stream: false, ..visit }, &json)).await

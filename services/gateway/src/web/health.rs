@@ -38,7 +38,7 @@ impl Readiness {
 /// A gateway with no worker is still ready, so that clients reach the error that says so.
 pub async fn ready(State(app): State<Arc<App>>) -> (StatusCode, Json<JsonObject>) {
     let workers = app.readiness.workers(&app.service).await;
-    let ok = workers.is_some() && !app.service.tasks.stopping().is_cancelled();
+    let ok = workers.is_some() && !app.service.is_leaving.load(Ordering::Relaxed);
     let checks =
         object! { "ok": ok, "bus": app.service.bus.is_connected(), "store": workers.is_some(), "workers": workers };
     (if ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(checks))

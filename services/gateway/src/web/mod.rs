@@ -8,6 +8,7 @@ mod routes;
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use axum::extract::{ConnectInfo, FromRequestParts, Path, Request, State};
 use axum::middleware::Next;
@@ -79,6 +80,10 @@ async fn every_request(
         entry.client = client;
         let entry = entry.because(&cause);
         service.audit.record_cheap_refusal(who.into_iter().fold(entry, Entry::of));
+        crate::metrics::count_refusal(response.status());
+    }
+    if service.is_leaving.load(Ordering::Relaxed) {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
 }
@@ -117,7 +122,7 @@ async fn one_toolset(
 }
 
 async fn mcp(app: &App, toolset: Option<Toolset>, Address(address): Address, request: Request) -> Response {
-    let (mut parts, body) = request.into_parts();
+    let ((mut parts, body), arrived) = (request.into_parts(), std::time::SystemTime::now());
     let caller = match app.service.authenticate(&parts.headers).await {
         Ok(caller) => caller,
         Err(refusal) => return challenges::unauthenticated(&app.service, &parts, refusal),
@@ -126,7 +131,7 @@ async fn mcp(app: &App, toolset: Option<Toolset>, Address(address): Address, req
     for secret in [header::AUTHORIZATION, header::COOKIE, ASSERTION] {
         parts.headers.remove(secret);
     }
-    let mut response = app.mcp.post(caller.clone(), address, toolset, parts, body).await;
+    let mut response = app.mcp.post(caller.clone(), address, toolset, arrived, parts, body).await;
     if let Some(refusal) = response.extensions_mut().get_mut::<Refusal>() {
         refusal.who = caller.principal.id.parse().ok().map(|id| (id, caller.principal.name.clone()));
         refusal.client.clone_from(&caller.client.id);

@@ -160,6 +160,7 @@ impl Store {
         let update =
             update.bind(outcome.map(Outcome::status)).bind(outcome.map(Outcome::encode_to_vec)).bind(self.lease_ms);
         let committed = update.bind(stdout).bind(stderr).fetch_optional(&self.pool).await?;
+        outcome.filter(|_| committed.is_some()).inspect(|outcome| crate::metrics::count_ended(outcome.status(), 1));
         Ok(committed.map(|(owner, status)| (owner, progress(status, &log))))
     }
 

@@ -19,7 +19,7 @@ pub use self::checkpoints::Checkpoint;
 pub use self::jobs::{JobFilter, JobRow, Status};
 pub use self::leases::Holder;
 pub use self::logs::LogExtent;
-pub use self::sites::ExecutorRow;
+pub use self::sites::{ExecutorRow, SiteLoad};
 pub use self::submit::{Enqueued, NewJob, Receipt};
 pub use self::workspaces::{NewWorkspace, WorkspaceRow};
 
@@ -31,6 +31,12 @@ pub struct Store {
 impl Store {
     pub fn new(pool: PgPool, lease: Duration) -> Self {
         Self { pool, lease_ms: sql_millis(lease) }
+    }
+
+    /// Idle and busy.
+    pub fn connections(&self) -> [f64; 2] {
+        let idle = self.pool.num_idle() as f64;
+        [idle, (f64::from(self.pool.size()) - idle).max(0.0)]
     }
 }
 

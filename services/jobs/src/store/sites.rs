@@ -4,9 +4,25 @@ use std::time::Duration;
 
 use prost::Message;
 use toolyard_proto::v1::{DiskPressure, SiteFacts, SiteSummary};
-use toolyard_proto::{ExecutorId, SiteId};
+use toolyard_proto::{ExecutorId, OwnerId, SiteId};
+use sqlx::Postgres;
+use sqlx::postgres::PgArguments;
+use sqlx::query::QueryAs;
 
 use super::{Store, decode, sql_millis};
+
+macro_rules! select_executors {
+    ($rest:literal) => {
+        concat!(
+            "SELECT e.id, site, facts, greatest(extract(epoch FROM now() - seen_at) * 1000, 0)::bigint, draining,
+                 (SELECT count(*)::int FROM workspaces w WHERE w.site = e.site AND w.executor = e.id AND w.deleted_at IS NULL)
+             FROM executors e JOIN sites s ON s.id = e.site ",
+            $rest
+        )
+    };
+}
+
+type ExecutorColumns = (ExecutorId, SiteId, Vec<u8>, i64, bool, i32);
 
 #[derive(Clone)]
 pub struct ExecutorRow {
@@ -16,6 +32,16 @@ pub struct ExecutorRow {
     pub heartbeat_age_ms: u64,
     pub draining: bool,
     pub workspaces: u32,
+}
+
+#[derive(sqlx::FromRow)]
+pub struct SiteLoad {
+    pub id: SiteId,
+    pub queued: f64,
+    pub oldest_seconds: f64,
+    pub running: f64,
+    pub workers: f64,
+    pub workspaces: f64,
 }
 
 impl ExecutorRow {
@@ -71,6 +97,26 @@ impl Store {
         Ok(sqlx::query_as(sql).fetch_all(&self.pool).await?.into_iter().map(summary).collect())
     }
 
+    pub async fn site_loads(&self, stale_after: Duration) -> sqlx::Result<Vec<SiteLoad>> {
+        let sql = "SELECT s.id, coalesce(queued, 0)::float8 AS queued, coalesce(running, 0)::float8 AS running,
+                          coalesce(extract(epoch FROM now() - oldest), 0)::float8 AS oldest_seconds,
+                          (SELECT count(*)::float8 FROM executors
+                           WHERE site = s.id AND seen_at > now() - $1 * interval '1 ms') AS workers,
+                          (SELECT count(*)::float8 FROM workspaces
+                           WHERE site = s.id AND deleted_at IS NULL AND NOT host_seat) AS workspaces
+                   FROM sites s LEFT JOIN (
+                       SELECT w.site, count(*) FILTER (WHERE status = 'queued') AS queued, count(j.started_at) AS running,
+                              min(j.created_at) FILTER (WHERE status = 'queued') AS oldest
+                       FROM (SELECT * FROM jobs WHERE completed_at IS NULL OFFSET 0) j
+                       JOIN workspaces w ON w.id = j.workspace GROUP BY w.site) work ON work.site = s.id";
+        sqlx::query_as(sql).bind(sql_millis(stale_after)).fetch_all(&self.pool).await
+    }
+
+    pub async fn facts_of(&self, executor: ExecutorId) -> sqlx::Result<Option<SiteFacts>> {
+        let facts = sqlx::query_scalar("SELECT facts FROM executors WHERE id = $1").bind(executor);
+        Ok(facts.fetch_optional(&self.pool).await?.map(|facts: Vec<u8>| decode(&facts)))
+    }
+
     pub async fn remove_executor(&self, site: &SiteId, executor: ExecutorId) -> sqlx::Result<()> {
         sqlx::query("DELETE FROM executors WHERE site = $1 AND id = $2")
             .bind(site)
@@ -82,11 +128,24 @@ impl Store {
 
     /// Every executor that has not left or been replaced. Some may be dead.
     pub async fn executors(&self) -> sqlx::Result<Vec<ExecutorRow>> {
-        let sql = "SELECT e.id, site, facts, greatest(extract(epoch FROM now() - seen_at) * 1000, 0)::bigint, draining,
-                          (SELECT count(*)::int FROM workspaces w
-                           WHERE w.site = e.site AND w.executor = e.id AND w.deleted_at IS NULL)
-                   FROM executors e JOIN sites s ON s.id = e.site ORDER BY site, e.id";
-        let row = |(id, site, facts, age, draining, workspaces): (_, _, Vec<u8>, i64, _, i32)| ExecutorRow {
+        self.executor_rows(sqlx::query_as(select_executors!("ORDER BY site, e.id"))).await
+    }
+
+    /// The same, of the sites where `owner` has a workspace.
+    pub async fn executors_near(&self, owner: OwnerId, limit: i64) -> sqlx::Result<Vec<ExecutorRow>> {
+        let sql = select_executors!(
+            "WHERE site = ANY(ARRAY(SELECT site FROM workspaces WHERE owner = $1 AND deleted_at IS NULL))
+             ORDER BY site, e.id LIMIT $2"
+        );
+        self.executor_rows(sqlx::query_as(sql).bind(owner).bind(limit)).await
+    }
+
+    pub async fn count_executors(&self) -> sqlx::Result<i64> {
+        sqlx::query_scalar("SELECT count(*) FROM executors").fetch_one(&self.pool).await
+    }
+
+    async fn executor_rows(&self, query: QueryAs<'_, Postgres, ExecutorColumns, PgArguments>) -> sqlx::Result<Vec<ExecutorRow>> {
+        let row = |(id, site, facts, age, draining, workspaces): ExecutorColumns| ExecutorRow {
             id,
             site,
             facts: decode(&facts),
@@ -94,13 +153,15 @@ impl Store {
             draining,
             workspaces: workspaces.cast_unsigned(),
         };
-        Ok(sqlx::query_as(sql).fetch_all(&self.pool).await?.into_iter().map(row).collect())
+        Ok(query.fetch_all(&self.pool).await?.into_iter().map(row).collect())
     }
 
-    /// The site's other executors, and those that are gone but still hold a workspace.
-    pub async fn siblings(&self, site: &SiteId, executor: ExecutorId) -> sqlx::Result<Vec<ExecutorId>> {
-        let sql = "SELECT id FROM executors WHERE site = $1 AND id <> $2
-                   UNION SELECT executor FROM workspaces WHERE site = $1 AND executor <> $2 AND deleted_at IS NULL";
+    /// Of the site's other executors, and those that are gone but still hold a workspace: the few that have been silent
+    /// longest. A dead one is soon among them, and a large site's heartbeats do not cost the square of its size.
+    pub async fn quietest_siblings(&self, site: &SiteId, executor: ExecutorId) -> sqlx::Result<Vec<ExecutorId>> {
+        let sql = "SELECT id FROM (SELECT id FROM executors WHERE site = $1
+                                   UNION SELECT executor FROM workspaces WHERE site = $1 AND deleted_at IS NULL) known
+                   LEFT JOIN executors USING (id) WHERE id <> $2 ORDER BY seen_at NULLS FIRST LIMIT 8";
         sqlx::query_scalar(sql).bind(site).bind(executor).fetch_all(&self.pool).await
     }
 

@@ -7,6 +7,7 @@ use sqlx::query::Query;
 use sqlx::{Postgres, Row};
 use toolyard_catalog::{command, excerpt};
 use toolyard_common::settings::Settings;
+use toolyard_common::telemetry::traces;
 use toolyard_proto::v1::{CommandSpec, HeldJob};
 use toolyard_proto::{JobId, OwnerId};
 
@@ -50,12 +51,13 @@ impl<'a> NewJob<'a> {
 
     /// Binds `$1` to `$8`: owner, id, workspace, kind, spec, title, resource_class and read_only.
     fn insert(&self, sql: &'static str) -> Query<'a, Postgres, PgArguments> {
+        let (main_folder, traceparent) = (self.workspace.main_folder.clone(), traces::traceparent());
         sqlx::query(sql)
             .bind(self.owner)
             .bind(self.id)
             .bind(self.workspace.id)
             .bind(command::mode(self.spec))
-            .bind(CommandSpec { main_folder: self.workspace.main_folder.clone(), ..self.spec.clone() }.encode_to_vec())
+            .bind(CommandSpec { main_folder, traceparent, ..self.spec.clone() }.encode_to_vec())
             .bind(comparable(&excerpt(&command::display(self.spec), MAX_TITLE_CHARS)))
             .bind(self.spec.resource_class().name())
             .bind(self.spec.read_only)

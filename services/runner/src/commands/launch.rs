@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use tempfile::TempDir;
 use toolyard_catalog::{Code, Failure, excerpt};
@@ -17,6 +18,8 @@ use crate::sys;
 
 pub struct Launcher {
     pub processes: Arc<Processes>,
+    /// The sandbox is being stopped, so how a command ends now is not its own doing.
+    pub is_stopping: AtomicBool,
     login: LoginEnvironment,
     root_login: LoginEnvironment,
     scratch: PathBuf,
@@ -31,7 +34,13 @@ pub struct Launched {
 
 impl Launcher {
     pub fn new(processes: Arc<Processes>, scratch: PathBuf) -> Self {
-        Self { processes, login: LoginEnvironment::new(false), root_login: LoginEnvironment::new(true), scratch }
+        Self {
+            processes,
+            is_stopping: AtomicBool::new(false),
+            login: LoginEnvironment::new(false),
+            root_login: LoginEnvironment::new(true),
+            scratch,
+        }
     }
 
     pub async fn environment(&self, spec: &CommandSpec, config: &RunnerConfig) -> Arc<Environment> {

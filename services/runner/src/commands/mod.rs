@@ -10,6 +10,7 @@ mod supervise;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -115,6 +116,12 @@ impl Commands {
         processes::end(Kin::Family(self.launcher.processes.family), Duration::ZERO).await;
     }
 
+    /// In a sandbox that is stopping.
+    pub async fn end_every_process(&self) {
+        self.launcher.is_stopping.store(true, Ordering::Relaxed);
+        processes::end(Kin::All, GRACE_BEFORE_SLEEP).await;
+    }
+
     pub fn any_is_running(&self) -> bool {
         self.executions.lock().values().any(|execution| !execution.has_ended())
     }
@@ -149,10 +156,6 @@ impl Commands {
 pub async fn strays() -> Vec<String> {
     let pids = processes::find(Kin::All).await;
     pids.into_iter().take(MAX_STRAYS_NAMED).map(|pid| excerpt(&sys::command_line(pid), 100)).collect()
-}
-
-pub async fn end_strays() {
-    processes::end(Kin::All, GRACE_BEFORE_SLEEP).await;
 }
 
 struct PromoteUnlessAnswered<'a>(&'a Execution);

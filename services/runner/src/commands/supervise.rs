@@ -3,6 +3,7 @@
 use std::io;
 use std::process::ExitStatus;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
@@ -62,7 +63,12 @@ pub async fn supervise(
 
     let mut outcome = tokio::select! {
         biased;
-        Ok(status) = exit => exited(status, memory.kills() > kills_before),
+        Ok(status) = exit => if launcher.is_stopping.load(Ordering::Relaxed) {
+            let message = "The workspace was stopped while the command ran. Check what it did before you run it again.";
+            Failure::new(Code::Interrupted, message).outcome(Ending::Interrupted)
+        } else {
+            exited(status, memory.kills() > kills_before)
+        },
         () = execution.cancellation().cancelled() => {
             let grace = if execution.held_job().is_some() { GRACE_FOR_A_CANCELLED_JOB } else { GRACE };
             stop(kin, grace, cancelled()).await

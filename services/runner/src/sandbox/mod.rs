@@ -19,6 +19,12 @@ pub struct Options {
     /// In a sandbox: where to listen
     #[arg(long)]
     socket: Option<PathBuf>,
+    /// In a pod: listen where `pod relay` connects
+    #[arg(long, conflicts_with = "socket")]
+    pub in_pod: bool,
+    /// Run the set-up script although it has succeeded before
+    #[arg(long)]
+    pub set_up_again: bool,
     /// Whom to become: a name, UID, UID:GID, or the path of a folder whose owner it is
     #[arg(long, default_value = "1000")]
     user: String,
@@ -47,7 +53,9 @@ pub struct Sandbox {
 impl Sandbox {
     /// Does the little that needs root, and then gives root up. No command runs before that. `None` on a host.
     pub fn enter(options: &Options, state_dir: &Path) -> Result<Option<Self>> {
-        let Some(path) = &options.socket else { return Ok(None) };
+        if options.socket.is_none() && !options.in_pod {
+            return Ok(None);
+        }
         let account = Account::find_or_add(&options.user, &options.home)?;
         fs::create_dir_all(state_dir).with_context(|| format!("cannot create {}", state_dir.display()))?;
         for folder in options.own.iter().map(PathBuf::as_path).chain([state_dir]) {
@@ -61,7 +69,8 @@ impl Sandbox {
         let build = std::env::current_exe().and_then(|program| fs::read_to_string(program.with_file_name("build")));
         let proxy = std::net::TcpListener::bind(PROXY_ADDRESS).context("cannot open the proxy's port")?;
         proxy.set_nonblocking(true)?;
-        let socket = sys::listen_for_anyone(path).context("cannot listen on runner.sock")?;
+        let socket = options.socket.as_deref().map_or_else(sys::listen_in_pod, sys::listen_for_anyone);
+        let socket = socket.context("cannot listen on runner.sock")?;
         sys::drop_privileges(account.uid, account.gid, &account.groups, options.keep_root)
             .context("cannot give up root")?;
         Ok(Some(Self { socket, proxy, account, build: build.unwrap_or_default().trim().to_owned(), memory }))

@@ -3,11 +3,13 @@
 mod confine;
 mod files;
 mod memory;
+mod pod;
 mod privileges;
 mod processes;
 
 pub use self::confine::*;
 pub use self::files::*;
 pub use self::memory::*;
+pub use self::pod::*;
 pub use self::privileges::*;
 pub use self::processes::*;

@@ -38,7 +38,7 @@ pub enum Kin {
         group: u32,
     },
     Family(u32),
-    /// In a sandbox: all but the runner.
+    /// In a sandbox: all but the runner and what was started from outside.
     All,
 }
 
@@ -151,7 +151,7 @@ pub fn find(kin: Kin) -> Vec<u32> {
     let is_kin = |process: &&Process| match kin {
         Kin::Command { mark, group } => process.group == group || mark_of(process.pid) == Some(mark),
         Kin::Family(family) => mark_of(process.pid).is_some_and(|mark| mark.family == family),
-        Kin::All => true,
+        Kin::All => process.parent != 0,
     };
     let mut found: HashSet<u32> = all.iter().filter(is_kin).map(|process| process.pid).collect();
     loop {
@@ -162,6 +162,10 @@ pub fn find(kin: Kin) -> Vec<u32> {
         }
         found.extend(children);
     }
+}
+
+pub fn parent_of(pid: u32) -> Option<u32> {
+    Process::read(pid).map(|process| process.parent)
 }
 
 struct Process {

@@ -8,9 +8,7 @@ use toolyard_proto::{SANDBOX_STOP_SIGNAL, runner_dir};
 
 use super::engine::Labels;
 use super::kit;
-
-pub const HOME: &str = "/home/dev";
-pub const CODE_FOLDER: &str = "/workdir";
+use crate::backend::{CODE_FOLDER, HOME};
 
 const KIT: &str = "/.toolyard/kit";
 const STATE: &str = "/.toolyard/state";

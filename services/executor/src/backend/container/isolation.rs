@@ -14,7 +14,7 @@ use toolyard_proto::v1::{Confinement, Workspace, WorkspaceReport};
 use super::engine::{self, Labels};
 use super::layout::*;
 use super::{Containers, images};
-use crate::backend::{Inventory, Isolation, Orphans, Purpose};
+use crate::backend::{Inventory, Isolation, Orphans, Purpose, read_only_twin};
 use crate::sys;
 
 /// The runner gives what is left two seconds to stop.
@@ -35,6 +35,10 @@ impl Isolation for Containers {
         self.engine().await?.docker.ping().await.map(drop).map_err(engine::plain)
     }
 
+    fn keeps_its_container(&self) -> bool {
+        true
+    }
+
     async fn has_image(&self, profile: &Profile) -> bool {
         async { images::is_present(&self.engine().await?.docker, self.image(profile)).await }.await.unwrap_or(false)
     }
@@ -43,7 +47,7 @@ impl Isolation for Containers {
         self.images.fetch(&self.engine().await?.docker, self.image(profile)).await
     }
 
-    fn has_storage(&self, workspace: &Workspace) -> bool {
+    async fn has_storage(&self, workspace: &Workspace) -> bool {
         self.layout(workspace).has(Note::HasVolumes) || self.hosts_folder(workspace).is_some()
     }
 
@@ -56,7 +60,7 @@ impl Isolation for Containers {
         is_lost && layout.has(Note::HasVolumes)
     }
 
-    fn keep_report(&self, workspace: &Workspace, report: &WorkspaceReport) {
+    async fn keep_report(&self, workspace: &Workspace, report: &WorkspaceReport) {
         let layout = self.layout(workspace);
         // A report that is cut short would pass for one with fewer repositories.
         if !layout.has(Note::Awake)
@@ -67,7 +71,7 @@ impl Isolation for Containers {
         }
     }
 
-    fn kept_report(&self, workspace: &Workspace) -> Option<WorkspaceReport> {
+    async fn kept_report(&self, workspace: &Workspace) -> Option<WorkspaceReport> {
         let report =
             WorkspaceReport::decode(std::fs::read(self.layout(workspace).path_of(Note::LastSeen)).ok()?.as_slice());
         report.ok().filter(|report| report.taken_unix_ms > 0)
@@ -81,17 +85,7 @@ impl Isolation for Containers {
     }
 
     fn read_only_confinement(&self) -> Confinement {
-        let denied = [
-            "changing the workspace and the home in any way",
-            "reaching the workspace's processes",
-            "using credentials",
-        ];
-        let not_denied = ["writing to this container, which is discarded", "the profile's network access"];
-        Confinement {
-            mechanism: "a throwaway container of the profile's image, without packages installed since".to_owned(),
-            denied: denied.map(String::from).into(),
-            not_denied: not_denied.map(String::from).into(),
-        }
+        read_only_twin("a throwaway container of the profile's image, without packages installed since")
     }
 
     fn read_only_berths(&self, workspace: &Workspace) -> Vec<JobId> {

@@ -25,7 +25,7 @@ use self::blueprint::{Blueprint, Storage};
 use self::engine::{Engine, Labels};
 use self::images::Images;
 use self::layout::*;
-use super::{Backend, Berth, ByteStream, Isolation, Purpose, Vacant, common_config, id_of};
+use super::{Backend, Berth, ByteStream, CODE_FOLDER, Isolation, Purpose, Vacant, id_of, sandbox_config};
 use crate::site::Site;
 use crate::sys;
 
@@ -46,14 +46,6 @@ impl Containers {
     pub fn check(settings: &Settings) -> Result<()> {
         kit::find_runner(settings)?;
         Engine::named_socket(settings)?;
-        let folder = &settings.container_folder;
-        let is_own = ["/.toolyard", blueprint::HOME, "/tmp", "/proc", "/sys", "/dev"]
-            .iter()
-            .any(|taken| Path::new(folder).starts_with(taken));
-        ensure!(
-            folder.starts_with('/') && folder.len() > 1 && !folder.contains(':') && !is_own,
-            "DEVBOX_WORKSPACE_PATH must be a path such as /workspace, not {folder:?}"
-        );
         let mounted = [&settings.data_dir, &settings.main_folder()].map(|path| path.display().to_string());
         ensure!(
             !mounted.concat().contains(':'),
@@ -267,8 +259,7 @@ impl Backend for Containers {
     }
 
     fn runner_config(&self, _: &Workspace, profile: &Profile) -> RunnerConfig {
-        let (root, shell) = (self.settings.container_folder.clone(), profile.shell.clone().unwrap_or_default());
-        RunnerConfig { root, shell, ..common_config(&self.settings, profile) }
+        sandbox_config(&self.settings, profile, &self.settings.container_folder)
     }
 
     async fn needs_attention(&self, workspace: &Workspace) -> bool {
@@ -330,9 +321,8 @@ impl Backend for Containers {
         self.make_link(&link)?;
         self.launch(&name, &link, profile, self.labels_with([(HOLDER_LABEL, &holder.to_string())]), None).await?;
         let stream = self.await_runner(&name, &link).await?.context("its runner exited at once")?;
-        let (root, shell) = (blueprint::CODE_FOLDER.to_owned(), profile.shell.clone().unwrap_or_default());
-        let config = RunnerConfig { root, shell, ..common_config(&self.settings, profile) };
-        Ok(Vacant { stream: Box::new(stream), config, guard: Box::new(guard) })
+        let config = sandbox_config(&self.settings, profile, CODE_FOLDER);
+        Ok(Vacant { name, stream: Box::new(stream), config, guard: Box::new(guard) })
     }
 }
 

@@ -1,0 +1,35 @@
+{{- if .Values.migrations.beforeUpgrade }}
+# A migration that fails stops the upgrade while every old pod still runs.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "toolyard.metadata" (list . "migrate") | nindent 2 }}
+  annotations:
+    helm.sh/hook: pre-upgrade
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  backoffLimit: 1
+  template:
+    metadata:
+      labels:
+        {{- include "toolyard.selector" (list . "migrate") | nindent 8 }}
+    spec:
+      {{- include "toolyard.pod" (list . 10001) | nindent 6 }}
+      automountServiceAccountToken: false
+      restartPolicy: Never
+      nodeSelector: {{ toJson .Values.jobs.nodeSelector }}
+      tolerations: {{ toJson .Values.jobs.tolerations }}
+      containers:
+        - name: migrate
+          image: {{ include "toolyard.image" . | quote }}
+          args: [migrate]
+          {{- include "toolyard.confined" . | nindent 10 }}
+          resources: {{ toJson .Values.jobs.resources }}
+          env:
+            {{- include "toolyard.databaseUrl" . | nindent 12 }}
+            {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+          # For a certificate authority that DATABASE_URL names. A .env or toolyard.toml there is the old version's.
+          workingDir: /
+          volumeMounts: [{ name: config, mountPath: /config, readOnly: true }]
+      volumes: [{ name: config, configMap: { name: {{ include "toolyard.name" . }}-config, optional: true } }]
+{{- end }}

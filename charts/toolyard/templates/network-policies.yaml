@@ -1,0 +1,65 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $policy := .Values.networkPolicy }}
+{{- $pods := dict }}
+{{- range list "gateway" "jobs" "executor" "migrate" "test" "tunnel" "postgres" "nats" }}
+{{- $_ := set $pods . (dict "podSelector" (dict "matchLabels" (include "toolyard.selector" (list $ .) | fromYaml))) }}
+{{- end }}
+
+{{- /* What lies outside the release is allowed by port alone: plugins differ in whether an address block covers the
+       API server or another pod. */}}
+{{- $postgres := dict "to" (list $pods.postgres) "ports" (list (dict "port" 5432)) }}
+{{- if .Values.postgres.urlSecret }}{{ $postgres = dict "ports" (list (dict "port" .Values.postgres.port)) }}{{ end }}
+{{- $nats := dict "to" (list $pods.nats) "ports" (list (dict "port" 4222)) }}
+{{- if .Values.nats.urlsSecret }}{{ $nats = dict "ports" (list (dict "port" .Values.nats.port)) }}{{ end }}
+{{- $gateway := dict "to" (list $pods.gateway) "ports" (list (dict "port" 8100)) }}
+{{- $https := dict "ports" (list (dict "port" 443)) }}
+{{- $apiAndWeb := dict "ports" (list (dict "port" 80) (dict "port" 443) (dict "port" 6443) (dict "port" 8443)) }}
+{{- $cloudflare := dict "ports" (list (dict "port" 7844) (dict "port" 7844 "protocol" "UDP")) }}
+{{- $more := $policy.extraEgress }}
+{{- with get .Values.settings "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT" | default (get .Values.settings "OTEL_EXPORTER_OTLP_ENDPOINT") }}
+{{- $url := urlParse . }}
+{{- $port := regexFind ":[0-9]+$" $url.host | trimPrefix ":" | default (ternary "443" "80" (eq $url.scheme "https")) }}
+{{- $more = append $more (dict "ports" (list (dict "port" (int $port)))) }}
+{{- end }}
+
+{{- $metrics := list }}
+{{- with $policy.metricsFrom }}{{ $metrics = list (dict "from" . "ports" (list (dict "port" 8101))) }}{{ end }}
+{{- $clients := dict "ports" (list (dict "port" 8100)) }}
+{{- with $policy.gatewayFrom }}{{ $_ := set $clients "from" (concat . (list $pods.tunnel $pods.test)) }}{{ end }}
+
+{{- $rules := dict
+  "gateway" (dict "ingress" (append $metrics $clients) "egress" (concat (list $postgres $nats $https) $more))
+  "jobs" (dict "ingress" $metrics "egress" (concat (list $postgres $nats) $more))
+  "executor" (dict "ingress" $metrics "egress" (concat (list $nats $apiAndWeb) $more))
+  "migrate" (dict "egress" (concat (list $postgres (dict "ports" (list (dict "port" .Values.postgres.port)))) $policy.extraEgress))
+  "test" (dict "egress" (list $gateway $nats)) }}
+{{- if .Values.cloudflareTunnel.enabled }}
+{{- $_ := set $rules "tunnel" (dict "egress" (list $gateway $https $cloudflare)) }}
+{{- end }}
+{{- if .Values.postgres.bundled }}
+{{- $_ := set $rules "postgres" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.migrate) "ports" (list (dict "port" 5432))))) }}
+{{- end }}
+{{- if .Values.nats.bundled }}
+{{- $_ := set $rules "nats" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.executor $pods.test) "ports" (list (dict "port" 4222))))) }}
+{{- end }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "toolyard.metadata" (list . "only-dns") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "toolyard.selector" (list . "") | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  egress: [{ ports: [{ port: 53, protocol: UDP }, { port: 53, protocol: TCP }] }]
+{{- range $component, $spec := $rules }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "toolyard.metadata" (list $ $component) | nindent 2 }}
+spec:
+  policyTypes: [Ingress, Egress]
+  {{- merge (dict) $spec (get $pods $component) | toYaml | nindent 2 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Inside cluster.sh: gives the node the test images, and Toolyard's own as toolyard-test/services:this and :next.
+# The next is a real build with one more migration, and its runner counts as another.
+set -euo pipefail
+rig=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+root=$(cd "$rig/../.." && pwd)
+built=${CARGO_TARGET_DIR:-$root/target}/debug
+store=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/engines
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
+
+load() {
+  docker save "${@/#/toolyard-test/}" | ctr --namespace k8s.io images import - > /dev/null
+}
+
+if ! cmp -s "$store/stamp" "$store/node-stamp"; then
+  printf 'FROM toolyard-test/busybox\nENTRYPOINT ["/bin/sleep", "2147483647"]\n' |
+    docker build --quiet --tag toolyard-test/pause - > /dev/null
+  load pause busybox workspace postgres nats
+  cp "$store/stamp" "$store/node-stamp"
+fi
+
+stamp=$(cat "$store/stamp" "$built/toolyard" "$built/toolyard-runner" | sha256sum)
+[ "$(cat "$store/services-stamp" 2> /dev/null)" != "$stamp" ] || exit 0
+"$rig/services-image.sh" toolyard-test/services:this "$built/toolyard" "$built/toolyard-runner"
+
+cp -r "$root/migrations" "$scratch"
+echo 'ALTER TABLE jobs ADD COLUMN of_the_next_release text;' > "$scratch/migrations/9999_next_release.sql"
+build=(cargo build --quiet --offline --manifest-path "$root/Cargo.toml" --workspace --bin toolyard)
+# Cargo goes by times, so the folder is touched for the real one to be built again, even after a failure.
+trap 'rm -r "$scratch"; touch "$root/migrations"; "${build[@]}"' EXIT
+# shellcheck disable=SC2016
+unshare --mount sh -c 'mount --bind "$0" "$1" && shift && exec "$@"' "$scratch/migrations" "$root/migrations" "${build[@]}"
+"$rig/services-image.sh" toolyard-test/services:next "$built/toolyard" "$built/toolyard-runner"
+load services:this services:next
+echo "$stamp" > "$store/services-stamp"

@@ -1,0 +1,125 @@
+//! The back ends that a worker's profiles call for.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use toolyard_common::lifecycle::Tasks;
+use toolyard_common::settings::{self, Profile, Settings};
+use toolyard_proto::ExecutorId;
+use toolyard_proto::v1::Workspace;
+
+use super::container::Containers;
+use super::host::Host;
+use super::kubernetes::Pods;
+use super::{Backend, Isolation, Runtime, check_sandbox_folder};
+use crate::site::Site;
+
+pub struct Backends {
+    pub host: Arc<Host>,
+    /// Those that new workspaces can have, the default first.
+    pub profile_names: Vec<String>,
+    /// Where code runs.
+    pub code: Option<Runtime>,
+    sandboxes: Option<Arc<dyn Backend>>,
+    runtimes: HashMap<String, Runtime>,
+    /// `DEVBOX_RUNTIME_MODE` moves the operator's default workspace off the host, as it does in Devbox.
+    operators_default: Option<Runtime>,
+}
+
+impl Backends {
+    /// Changes nothing.
+    pub fn check(settings: &Arc<Settings>) -> Result<()> {
+        for (name, profile) in settings.profiles() {
+            profile
+                .setup
+                .as_deref()
+                .map(crate::workspace::read_script)
+                .transpose()
+                .with_context(|| format!("profiles.{name}.setup"))?;
+        }
+        let [in_containers, in_pods] =
+            [settings::Backend::Container, settings::Backend::Kubernetes].map(|backend| profiles_on(settings, backend));
+        ensure!(
+            in_containers.is_empty() || in_pods.is_empty(),
+            "a site is one engine or one namespace, so `container` and `kubernetes` profiles need a worker each"
+        );
+        if !in_containers.is_empty() {
+            check_sandbox_folder(settings).and_then(|()| Containers::check(settings))?;
+        }
+        if !in_pods.is_empty() {
+            check_sandbox_folder(settings).and_then(|()| Pods::check(settings, &in_pods))?;
+        }
+        Host::new(settings.clone()).map(drop)
+    }
+
+    pub async fn start(settings: &Arc<Settings>, site: &mut Site, executor: ExecutorId, tasks: &Tasks) -> Result<Self> {
+        let (host, uses) =
+            (Arc::new(Host::new(settings.clone())?), |backend| !profiles_on(settings, backend).is_empty());
+        let sandboxes: Option<Arc<dyn Backend>> = if uses(settings::Backend::Container) {
+            Some(Arc::new(Containers::new(settings.clone(), site)?))
+        } else if uses(settings::Backend::Kubernetes) {
+            Some(Pods::start(settings.clone(), site, executor, tasks).await?)
+        } else {
+            None
+        };
+        let runtime = |profile: Profile| {
+            let backend: Arc<dyn Backend> = match profile.backend {
+                settings::Backend::Host => host.clone(),
+                _ => sandboxes.clone()?,
+            };
+            Some(Runtime { backend, profile })
+        };
+        let (profiles, on_host) = (settings.profiles(), settings::Backend::Host.name());
+        let is_host_implied = settings.runtime_mode != settings::Backend::Host
+            && !settings.declares_profile(on_host)
+            && profiles[0].0 != on_host;
+        let mut profile_names: Vec<_> = profiles.iter().map(|(name, _)| name.clone()).collect();
+        profile_names.retain(|name| name != on_host || !is_host_implied);
+        let runtimes: HashMap<_, _> =
+            profiles.into_iter().filter_map(|(name, profile)| Some((name, runtime(profile)?))).collect();
+        // A pod could not mount the folder that it has on the host.
+        let moves = is_host_implied && settings.runtime_mode == settings::Backend::Container;
+        let operators_default = runtimes.get(settings.runtime_mode.name()).filter(|_| moves).cloned();
+        Ok(Self {
+            code: settings.code_sandbox().and_then(runtime),
+            host,
+            profile_names,
+            sandboxes,
+            runtimes,
+            operators_default,
+        })
+    }
+
+    pub fn isolations(&self) -> impl Iterator<Item = &dyn Isolation> {
+        self.sandboxes.iter().filter_map(|backend| backend.isolation())
+    }
+
+    pub fn isolated_profiles(&self) -> Vec<String> {
+        self.runtimes
+            .iter()
+            .filter(|(_, runtime)| runtime.backend.isolation().is_some())
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+
+    pub fn default_runtime(&self) -> Option<&Runtime> {
+        self.runtimes.get(self.profile_names.first()?)
+    }
+
+    pub fn runtime(&self, workspace: &Workspace) -> Option<Runtime> {
+        let was_on_host = workspace.is_operators_default() && workspace.profile == settings::Backend::Host.name();
+        self.operators_default
+            .as_ref()
+            .filter(|_| was_on_host)
+            .or_else(|| self.runtimes.get(&workspace.profile))
+            .cloned()
+    }
+}
+
+/// Each with its place in `toolyard.toml`.
+fn profiles_on(settings: &Settings, backend: settings::Backend) -> Vec<(String, Profile)> {
+    let named = settings.profiles().into_iter().map(|(name, profile)| (format!("profiles.{name}"), profile));
+    let for_code = settings.code_sandbox().map(|profile| ("code.sandbox".to_owned(), profile));
+    named.chain(for_code).filter(|(_, profile)| profile.backend == backend).collect()
+}
