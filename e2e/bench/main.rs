@@ -7,6 +7,7 @@ mod flood;
 mod identity;
 mod jobs;
 mod latency;
+mod pods;
 mod scale;
 
 use std::process::ExitCode;
@@ -38,9 +39,12 @@ async fn main() -> ExitCode {
     if is_wanted("idle") {
         scale::idle_sites(&mut report).await;
     }
-    // Only by name: it runs in the rig's network namespace, with the engine as every server's back end.
+    // Only by name: these run in a rig's network namespace, with its back end as every server's.
     if names == ["containers"] {
         containers::run(&mut report).await;
+    }
+    if names == ["pods"] {
+        pods::run(&mut report).await;
     }
     assert!(report.targets > 0, "no benchmark has such a name");
     println!("\n{} of {} targets met", report.targets - report.missed, report.targets);

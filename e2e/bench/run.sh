@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds Toolyard for release and measures it. Arguments name the benchmarks; with none, all run but
-# `containers`, which needs root and runs alone.
+# `containers` and `pods`, which need root and run alone.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cd "$root"
@@ -17,5 +17,10 @@ bench=${CARGO_TARGET_DIR:-target}/release/examples/bench
 if [ "$*" = containers ]; then
   deploy/build-runner.sh --release
   exec e2e/rig/engines.sh env TOOLYARD_E2E_BACKEND=docker "$bench" containers
+fi
+if [ "$*" = pods ]; then
+  deploy/build-runner.sh --release
+  install_missing openssl:openssl
+  exec env TOOLYARD_E2E_PROFILE=release e2e/rig/cluster.sh env TOOLYARD_E2E_BACKEND=kubernetes "$bench" pods
 fi
 exec "$bench" "$@"

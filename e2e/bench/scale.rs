@@ -73,7 +73,7 @@ impl Installation {
 }
 
 /// With that of the children which have ended.
-fn cpu_ms(pid: u32) -> f64 {
+pub fn cpu_ms(pid: u32) -> f64 {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     let ticks = stat.rsplit(") ").next().unwrap().split(' ').skip(11).take(4);
     ticks.map(|ticks| ticks.parse::<f64>().unwrap() * 10.0).sum()

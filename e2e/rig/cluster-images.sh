@@ -4,7 +4,8 @@
 set -euo pipefail
 rig=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 root=$(cd "$rig/../.." && pwd)
-built=${CARGO_TARGET_DIR:-$root/target}/debug
+profile=${TOOLYARD_E2E_PROFILE:-debug}
+built=${CARGO_TARGET_DIR:-$root/target}/$profile
 store=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/engines
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
@@ -23,6 +24,10 @@ fi
 stamp=$(cat "$store/stamp" "$built/toolyard" "$built/toolyard-runner" | sha256sum)
 [ "$(cat "$store/services-stamp" 2> /dev/null)" != "$stamp" ] || exit 0
 "$rig/services-image.sh" toolyard-test/services:this "$built/toolyard" "$built/toolyard-runner"
+rm -f "$store/services-stamp"
+load services:this
+# A benchmark upgrades nothing.
+[ "$profile" = debug ] || exit 0
 
 cp -r "$root/migrations" "$scratch"
 echo 'ALTER TABLE jobs ADD COLUMN of_the_next_release text;' > "$scratch/migrations/9999_next_release.sql"
@@ -32,5 +37,5 @@ trap 'rm -r "$scratch"; touch "$root/migrations"; "${build[@]}"' EXIT
 # shellcheck disable=SC2016
 unshare --mount sh -c 'mount --bind "$0" "$1" && shift && exec "$@"' "$scratch/migrations" "$root/migrations" "${build[@]}"
 "$rig/services-image.sh" toolyard-test/services:next "$built/toolyard" "$built/toolyard-runner"
-load services:this services:next
+load services:next
 echo "$stamp" > "$store/services-stamp"

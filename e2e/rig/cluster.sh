@@ -17,9 +17,14 @@ if [ "${1:-}" != --in-namespace ]; then
   # shellcheck source=deploy/prerequisites.sh
   source "$rig/../../deploy/prerequisites.sh"
   install_missing conntrack:conntrack /usr/lib/cni/ptp:containernetworking-plugins
-  if [ ! -x "$programs/bin/promtool" ]; then
+  if [ ! -x "$programs/bin/kubelet" ]; then
     micromamba create --quiet --yes --prefix "$programs" --channel conda-forge \
-      kubernetes-{server,node,client}=1.34 kubernetes-helm etcd coredns prometheus
+      kubernetes-{server,node,client}=1.34 kubernetes-helm etcd coredns
+  fi
+  # Installing the package would start a Prometheus.
+  if [ ! -x "$programs/bin/promtool" ]; then
+    apt-get update -qq
+    (cd "$programs" && apt-get download -qq prometheus && dpkg-deb -x prometheus_*.deb debian && cp debian/usr/bin/promtool bin)
   fi
   trap remove_cgroups EXIT
   unshare --net --mount --pid --fork --mount-proc --kill-child "$0" --in-namespace "$@"

@@ -43,8 +43,8 @@ pub const PROXY_ADDRESS: &str = "127.0.0.1:18080";
 /// it handles, and one that handled SIGTERM would be ended by an agent's `pkill -f dev`.
 pub const SANDBOX_STOP_SIGNAL: i32 = 37;
 
-/// The exit code with which `toolyard-runner pod` answers a question. Its failures have others.
-pub const POD_ERRAND_SAYS_YES: u8 = 42;
+/// The exit code of `toolyard-runner pod reaches` if it does. Its failures have others.
+pub const CANARY_GOT_THROUGH: u8 = 42;
 
 /// On a gRPC request it asks the runner to time its work; on the reply it holds the microseconds. A runner can reach no
 /// collector, so its executor reports the span.

@@ -28,7 +28,7 @@ spec:
           env:
             {{- include "toolyard.databaseUrl" . | nindent 12 }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
-          # For a certificate authority that DATABASE_URL names. A .env or toolyard.toml there is the old version's.
+          # For a certificate authority that DATABASE_URL names. The toolyard.toml there is still the old version's.
           workingDir: /
           volumeMounts: [{ name: config, mountPath: /config, readOnly: true }]
       volumes: [{ name: config, configMap: { name: {{ include "toolyard.name" . }}-config, optional: true } }]

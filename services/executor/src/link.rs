@@ -1,6 +1,6 @@
 //! A connection to a runner. What comes over it is untrusted.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use hyper_util::rt::TokioIo;
 use tokio_util::io::InspectReader;
@@ -19,6 +19,7 @@ pub struct Link {
     client: RunnerClient<Channel>,
     pub epoch: u64,
     pub info: RunnerInfo,
+    pub opened: Instant,
     /// Cancelled when the connection ends, and when this is dropped.
     pub closed: CancellationToken,
     _closer: DropGuard,
@@ -47,8 +48,14 @@ impl Link {
         let channel =
             endpoint.connect_with_connector(once).await.map_err(|error| Status::unavailable(error.to_string()))?;
         let client = RunnerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let mut link =
-            Self { client, epoch, info: RunnerInfo::default(), _closer: closed.clone().drop_guard(), closed };
+        let mut link = Self {
+            client,
+            epoch,
+            info: RunnerInfo::default(),
+            opened: Instant::now(),
+            _closer: closed.clone().drop_guard(),
+            closed,
+        };
         link.info = link.configure(config).await?;
         Ok(link)
     }

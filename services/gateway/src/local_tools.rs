@@ -127,7 +127,8 @@ pub async fn status(
         }
     }
     if reply.data.get("workersNotListed").is_some_and(|count| *count != 0) {
-        reply.note("Only some workers, of your own sites, are listed; an administrator's `toolyard site list` has all.");
+        reply
+            .note("Only some workers, of your own sites, are listed; an administrator's `toolyard site list` has all.");
     }
     let in_progress = service.calls_in_progress.load(Ordering::Relaxed);
     reply.data.extend(object! {

@@ -129,7 +129,9 @@ pub async fn overview(service: Arc<Service>, request: Request<OverviewRequest>) 
     let owner = request.body.owner.parse();
     let known = if owner.is_ok() { service.store.count_executors().await? } else { 0 };
     let listed = match owner {
-        Ok(owner) if known > MAX_WORKERS_IN_A_STATUS => service.store.executors_near(owner, MAX_WORKERS_IN_A_STATUS).await?,
+        Ok(owner) if known > MAX_WORKERS_IN_A_STATUS => {
+            service.store.executors_near(owner, MAX_WORKERS_IN_A_STATUS).await?
+        }
         _ => service.store.executors().await?,
     };
     let workers_not_listed = known.cast_unsigned().saturating_sub(listed.len() as u64);
@@ -147,7 +149,15 @@ pub async fn overview(service: Arc<Service>, request: Request<OverviewRequest>) 
     };
     let (maintained_unix_ms, deleted_jobs) = service.store.last_maintenance().await?;
     let writable = service.store.lease_clock_is_moving().await?;
-    Ok(Overview { writable, workers: workers.collect(), workers_not_listed, queued_jobs, running_jobs, maintained_unix_ms, deleted_jobs })
+    Ok(Overview {
+        writable,
+        workers: workers.collect(),
+        workers_not_listed,
+        queued_jobs,
+        running_jobs,
+        maintained_unix_ms,
+        deleted_jobs,
+    })
 }
 
 fn site_of<Body>(request: &Request<Body>) -> Result<SiteId> {

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use toolyard_proto::POD_ERRAND_SAYS_YES;
+use toolyard_proto::CANARY_GOT_THROUGH;
 
 use crate::sys;
 
@@ -23,23 +23,25 @@ pub enum Errand {
     Relay,
     /// Ask the runner to stop
     Stop,
-    /// Say by the exit code whether the runner hangs
-    Hangs,
+    /// Fail unless the runner answers
+    Ping,
     /// Say by the exit code whether one of the addresses can be reached
     Reaches { addresses: Vec<SocketAddr> },
 }
 
 pub fn run(errand: Errand) -> Result<ExitCode> {
-    let says_yes = match errand {
-        Errand::Install { kit, build, folders } => install(&kit, &build, &folders).map(|()| false)?,
-        Errand::Relay => relay().map(|()| false)?,
-        Errand::Stop => sys::ask_runner_to_stop().map(|()| false)?,
-        Errand::Hangs => hangs()?,
+    match errand {
+        Errand::Install { kit, build, folders } => install(&kit, &build, &folders)?,
+        Errand::Relay => relay()?,
+        Errand::Stop => sys::ask_runner_to_stop()?,
+        Errand::Ping => ping()?,
         Errand::Reaches { addresses } => {
-            addresses.iter().any(|address| TcpStream::connect_timeout(address, CONNECT_WITHIN).is_ok())
+            if addresses.iter().any(|address| TcpStream::connect_timeout(address, CONNECT_WITHIN).is_ok()) {
+                return Ok(CANARY_GOT_THROUGH.into());
+            }
         }
-    };
-    Ok(if says_yes { POD_ERRAND_SAYS_YES.into() } else { ExitCode::SUCCESS })
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// The kubelet would make the folders root's, and git does not work in another user's folder.
@@ -89,9 +91,9 @@ fn carry(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
 }
 
 /// An HTTP/2 server answers the preface with its settings.
-fn hangs() -> Result<bool> {
+fn ping() -> io::Result<()> {
     let mut runner = sys::connect_in_pod()?;
-    runner.set_read_timeout(Some(CONNECT_WITHIN))?;
+    runner.set_read_timeout(Some(PATIENCE / 2))?;
     runner.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")?;
-    Ok(runner.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock))
+    runner.read_exact(&mut [0])
 }

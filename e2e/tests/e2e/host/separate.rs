@@ -178,3 +178,17 @@ async fn under_systemd_a_runner_gets_a_scope_of_its_own_or_a_warning() {
         assert_eq!(server.process.log().contains("KillMode=process: Access denied"), warns);
     }
 }
+
+#[tokio::test]
+async fn a_silent_job_that_has_ended_in_the_record_is_stopped_at_the_next_heartbeat() {
+    let fleet = Fleet::start(&[("MCP_JOB_HEARTBEAT_MS", "250")]).await;
+    let job = fleet.client.start_job("echo $$; exec sleep 600").await;
+    fleet.client.await_output(&job, "\n").await;
+    let pid = fleet.client.logs(&job).await["stdout"].as_str().unwrap().trim().parse().unwrap();
+    // As when its lease has run out while the site was cut off.
+    let end =
+        "UPDATE toolyard.jobs SET status = 'interrupted', outcome = '', completed_at = now(), lease_until_ms = NULL";
+    fleet.postgres.sql(end).await;
+    toolyard_e2e::until("the process to end", async || !toolyard_e2e::is_alive(pid)).await;
+    assert!(!fleet.jobs.log().contains("a query failed"), "{}", fleet.jobs.log());
+}

@@ -65,7 +65,7 @@ async fn a_pod_that_is_killed_at_its_memory_limit_is_reported_as_that() {
     let job = long_job(client).await;
     client.exec(hog).await.failed("OUT_OF_MEMORY", &["pod was killed at its memory limit"]);
     assert_interrupted(client, &job, "OUT_OF_MEMORY", "pod was killed at its memory limit").await;
-    assert_has!(client.run_code("shell", hog).await.failed("OUT_OF_MEMORY", &["memory limit"]).data(), { "oom_killed": true });
+    assert_has!(client.run_code("shell", hog).await.failed("OUT_OF_MEMORY", &["memory limit"]), { "oom_killed": true });
 }
 
 #[tokio::test]
@@ -107,9 +107,11 @@ async fn a_claim_or_a_namespace_that_has_gone_is_never_replaced_in_silence() {
     client.call("devbox_recreate", json!({})).await.failed("WORKSPACE_UNAVAILABLE", &["is gone"]);
     assert_contains(client.ok("devbox_recreate", json!({ "force": true })).await.summary(), "now empty");
     assert_eq!(client.sh("ls").await, "");
-    client.ok("devbox_workspace", json!({ "action": "delete", "name": "default", "force": true })).await;
-    until("all of it to go", async || namespace.names("pods,pvc,configmaps --selector toolyard.workspace").is_empty())
-        .await;
+    client.ok("devbox_workspace", json!({ "action": "create", "name": "b" })).await;
+    client.ok("devbox_exec", json!({ "workspace": "b", "command": "true" })).await;
+    client.ok("devbox_workspace", json!({ "action": "delete", "name": "b", "force": true })).await;
+    let all = || namespace.names("pods,pvc,configmaps --selector toolyard.workspace");
+    until("only the other's to be left", async || all() == [name.as_str(); 3]).await;
 
     server.process.stop().await;
     namespace.run("delete secret toolyard-site");

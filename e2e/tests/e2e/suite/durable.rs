@@ -159,6 +159,8 @@ async fn a_client_that_declares_tasks_gets_a_long_command_as_one() {
         let call = json!({ "name": "devbox_exec", "arguments": { "command": command, "max_output_lines": "1" } });
         with_tasks(&client, "tools/call", call).await["result"].take()
     };
+    // A pod takes longer to start than this server holds a call.
+    client.finished(&client.start_job("true").await).await;
     assert_has!(exec("true").await, { "resultType": "complete" });
     let waits = format!("{UNTIL_GO}; seq 2; exit 5");
     let (task, doomed) = tokio::join!(exec(&waits), exec("sleep 600"));

@@ -174,6 +174,11 @@ pub trait Isolation: Send + Sync {
         None
     }
 
+    /// The same, of what is known already.
+    fn is_lost_since(&self, _: &Workspace, _: &Purpose, _since: Instant) -> bool {
+        false
+    }
+
     /// What a [`Purpose::ReadOnly`] berth enforces.
     fn read_only_confinement(&self) -> Confinement;
 

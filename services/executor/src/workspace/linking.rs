@@ -113,7 +113,11 @@ impl Workspace {
     }
 
     async fn linked(&self, dock: &Dock, current: &mut Option<Arc<Link>>) -> Result<Arc<Link>, Failure> {
-        if let Some(link) = current.as_ref().filter(|link| !link.closed.is_cancelled()) {
+        // The connection to a sandbox that is going can outlast its runner, and a call sent then would be lost.
+        let is_going = |link: &Link| {
+            self.isolation().is_some_and(|isolation| isolation.is_lost_since(&self.facts, &dock.purpose, link.opened))
+        };
+        if let Some(link) = current.as_ref().filter(|link| !link.closed.is_cancelled() && !is_going(link)) {
             if let Some(passage) =
                 self.passage.as_ref().filter(|passage| dock.purpose == Purpose::Main && passage.keys.are_outdated())
             {

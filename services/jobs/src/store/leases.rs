@@ -190,7 +190,7 @@ impl Store {
                            SELECT seq FROM jobs WHERE seq = ANY(ARRAY(SELECT seq FROM followed)) AND lease_until_ms IS NOT NULL
                            FOR NO KEY UPDATE SKIP LOCKED))
                    )
-                   SELECT workspace, id, status, resource_class, false FROM followed WHERE completed_at IS NOT NULL";
+                   SELECT workspace, id, status, resource_class, false, false FROM followed WHERE completed_at IS NOT NULL";
         let query = sqlx::query_as(sql).bind(site).bind(executor).bind(workspaces).bind(ids).bind(self.lease_ms);
         Ok(query.fetch_all(&self.pool).await?.into_iter().map(notice).collect())
     }

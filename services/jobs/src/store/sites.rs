@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use prost::Message;
-use toolyard_proto::v1::{DiskPressure, SiteFacts, SiteSummary};
-use toolyard_proto::{ExecutorId, OwnerId, SiteId};
 use sqlx::Postgres;
 use sqlx::postgres::PgArguments;
 use sqlx::query::QueryAs;
+use toolyard_proto::v1::{DiskPressure, SiteFacts, SiteSummary};
+use toolyard_proto::{ExecutorId, OwnerId, SiteId};
 
 use super::{Store, decode, sql_millis};
 
@@ -144,7 +144,10 @@ impl Store {
         sqlx::query_scalar("SELECT count(*) FROM executors").fetch_one(&self.pool).await
     }
 
-    async fn executor_rows(&self, query: QueryAs<'_, Postgres, ExecutorColumns, PgArguments>) -> sqlx::Result<Vec<ExecutorRow>> {
+    async fn executor_rows(
+        &self,
+        query: QueryAs<'_, Postgres, ExecutorColumns, PgArguments>,
+    ) -> sqlx::Result<Vec<ExecutorRow>> {
         let row = |(id, site, facts, age, draining, workspaces): ExecutorColumns| ExecutorRow {
             id,
             site,

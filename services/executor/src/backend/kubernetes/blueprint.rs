@@ -65,7 +65,8 @@ pub fn pod(settings: &Settings, profile: &Profile, metadata: Value, usage: &Use)
     let in_memory = |name: &str, bytes: u64| json!({ "name": name, "emptyDir": { "medium": "Memory", "sizeLimit": bytes.to_string() } });
     let mount = |name: &str, path: &str| json!({ "name": name, "mountPath": path });
     let mut volumes = vec![
-        json!({ "name": "kit", "emptyDir": {} }),
+        // On disk, a pod near its memory limit would evict the runner's code, which then crawls instead of answering.
+        in_memory("kit", 128 << 20),
         in_memory("tmp", profile.scratch()),
         in_memory("shm", profile.scratch() / 4),
     ];

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use tokio::net::TcpStream;
 use toolyard_common::settings::{Backend, Profile};
-use toolyard_proto::POD_ERRAND_SAYS_YES;
+use toolyard_proto::CANARY_GOT_THROUGH;
 
 use super::Pods;
 use super::blueprint::{self, HOLDER_LABEL, Use};
@@ -92,7 +92,7 @@ async fn reaches(pods: &Pods, place: &Profile, addresses: &[SocketAddr], waits_f
         let pod = pods.pod(&name).await?.context("its pod was deleted")?;
         let is_late = began.elapsed() > pods.settings.pod_start_timeout;
         match (Condition::of(&pod), condition::exit(&pod).map(|exit| exit.exit_code)) {
-            (_, Some(code)) if code == i32::from(POD_ERRAND_SAYS_YES) => return Ok(true),
+            (_, Some(code)) if code == i32::from(CANARY_GOT_THROUGH) => return Ok(true),
             (_, Some(0)) => return Ok(false),
             (Condition::Ended(loss) | Condition::Leaving(loss), _) => bail!(loss.cause),
             (Condition::Stuck(cause), _) => bail!(cause),

@@ -92,12 +92,12 @@ impl Cluster {
         answer(self.api::<Pod>().exec(pod, [RUNNER, "pod", errand], &pipes)).await
     }
 
-    /// A volume that cannot be made or mounted, or a missing runtime, shows only in events.
-    pub async fn last_warning(&self, uid: &str) -> Option<String> {
-        let about = ListParams::default().fields(&format!("involvedObject.uid={uid},type=Warning"));
+    /// The message of the object's last event that has `field`, such as `type=Warning`.
+    pub async fn last_event(&self, uid: &str, field: &str) -> Option<String> {
+        let about = ListParams::default().fields(&format!("involvedObject.uid={uid},{field}"));
         let events = answer(self.api::<Event>().list(&about)).await.ok()?;
         let last = events.into_iter().max_by_key(|event| event.last_timestamp.clone().map(|time| time.0))?;
-        Some(excerpt(&last.message?, 400))
+        Some(excerpt(last.message?.trim(), 400))
     }
 }
 

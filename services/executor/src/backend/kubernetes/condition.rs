@@ -15,6 +15,8 @@ pub enum Condition {
     /// Waiting will not help.
     Stuck(String),
     Running,
+    /// Its container has ended. If the kubelet evicted it, that is said only with the pod's own end.
+    Exiting,
     /// It is being deleted, and its processes may still run.
     Leaving(Loss),
     Ended(Loss),
@@ -23,11 +25,14 @@ pub enum Condition {
 impl Condition {
     pub fn of(pod: &Pod) -> Self {
         let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-        if matches!(phase, Some("Succeeded" | "Failed")) || exit(pod).is_some() {
+        if matches!(phase, Some("Succeeded" | "Failed")) {
             return Self::Ended(loss(pod));
         }
         if pod.metadata.deletion_timestamp.is_some() {
             return Self::Leaving(loss(pod));
+        }
+        if exit(pod).is_some() {
+            return Self::Exiting;
         }
         if let Some(cause) = containers(pod).find_map(why_stuck) {
             return Self::Stuck(cause);

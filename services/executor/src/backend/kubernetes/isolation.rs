@@ -17,8 +17,8 @@ use super::condition::Condition;
 use super::storage::{self, Storage};
 use crate::backend::{Inventory, Isolation, Loss, Orphans, Purpose, Sandbox, id_of, read_only_twin};
 
-/// A kubelet reports an end a second or two after it.
-const CAUSE_WITHIN: Duration = Duration::from_secs(6);
+/// A kubelet reports an end a few seconds after it.
+const CAUSE_WITHIN: Duration = Duration::from_secs(10);
 
 /// Until then a pod that has ended is left for its executor to read.
 const SWEEP_AFTER: Duration = Duration::from_mins(1);
@@ -95,7 +95,17 @@ impl Isolation for Pods {
                 }
             }
         };
-        tokio::time::timeout(CAUSE_WITHIN, found).await.ok()
+        let (uid, loss) = tokio::time::timeout(CAUSE_WITHIN, found).await.ok()?;
+        // A kubelet can report a pod that it evicted as one that ended by itself.
+        let eviction = self.cluster.last_event(&uid, "reason=Evicted").await;
+        Some(
+            eviction
+                .map_or(loss, |why| Loss { cause: format!("its pod was evicted ({why})"), is_out_of_memory: false }),
+        )
+    }
+
+    fn is_lost_since(&self, workspace: &Workspace, purpose: &Purpose, since: Instant) -> bool {
+        self.roster.is_lost_since(&pod_name(id_of(workspace), purpose), since)
     }
 
     fn read_only_confinement(&self) -> Confinement {
@@ -120,7 +130,7 @@ impl Isolation for Pods {
         let (pod, storage) = tokio::try_join!(self.pod(&name), Storage::of(&self.cluster, workspace))?;
         let status = match pod.as_ref().map(Condition::of) {
             Some(Condition::Running) => "running",
-            Some(Condition::Leaving(_)) => "stopping",
+            Some(Condition::Exiting | Condition::Leaving(_)) => "stopping",
             Some(Condition::Ended(_)) | None if storage.was_made() => "exited",
             Some(Condition::Ended(_)) | None => "missing",
             Some(_) => "starting",

@@ -24,8 +24,8 @@ use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 use toolyard_common::lifecycle::Tasks;
 use toolyard_common::settings::{Profile, Settings};
+use toolyard_proto::ExecutorId;
 use toolyard_proto::v1::{RunnerConfig, Workspace};
-use toolyard_proto::{ExecutorId, POD_ERRAND_SAYS_YES};
 
 use self::blueprint::{HOLDER_LABEL, JOB_NOTE, NAME_NOTE, Use, WORKSPACE_LABEL, name_of, pod_name};
 use self::canary::Verdict;
@@ -37,6 +37,7 @@ use crate::site::Site;
 
 /// A code run's caller cannot wait for a new node.
 const SCHEDULE_A_THROWAWAY_WITHIN: Duration = Duration::from_secs(10);
+const PING_WITHIN: Duration = Duration::from_secs(15);
 const STOP_WITHIN: Duration = Duration::from_secs(20);
 
 pub struct Pods {
@@ -149,18 +150,22 @@ impl Pods {
         }
     }
 
-    /// Why the pod does not run yet.
+    /// Why the pod does not run yet. A volume that cannot be made or mounted, or a missing runtime, shows only in events.
     async fn hold_up(&self, pod: &Pod) -> String {
         let (state, about) = match Condition::of(pod) {
             Condition::Unschedulable(cause) | Condition::Stuck(cause) => (cause, self.claim_uid(pod).await),
-            Condition::Leaving(_) | Condition::Ended(_) => {
+            Condition::Exiting | Condition::Leaving(_) | Condition::Ended(_) => {
                 ("its last pod has not gone yet, as when its node is down".to_owned(), None)
             }
             Condition::Starting | Condition::Running => {
                 ("its pod is waiting for its image or its volume".to_owned(), pod.uid())
             }
         };
-        match futures::future::OptionFuture::from(about.as_deref().map(|uid| self.cluster.last_warning(uid))).await {
+        match futures::future::OptionFuture::from(
+            about.as_deref().map(|uid| self.cluster.last_event(uid, "type=Warning")),
+        )
+        .await
+        {
             Some(Some(warning)) => format!("{state}: {warning}"),
             _ => state,
         }
@@ -177,7 +182,11 @@ impl Pods {
         let Some(pod) = self.pod(name).await? else { return Ok(()) };
         self.delete(&pod).await?;
         let ended = async {
-            let runs = |now: &Pod| now.uid() == pod.uid() && !matches!(Condition::of(now), Condition::Ended(_));
+            let runs = |now: &Pod| {
+                now.uid() == pod.uid()
+                    && condition::exit(now).is_none()
+                    && !matches!(Condition::of(now), Condition::Ended(_))
+            };
             while self.pod(name).await?.as_ref().is_some_and(runs) {
                 changes.next().await;
             }
@@ -222,7 +231,8 @@ impl Backend for Pods {
 
     async fn needs_attention(&self, workspace: &Workspace) -> bool {
         let name = name_of(id_of(workspace));
-        let is_alive = |pod: Pod| Condition::of(&pod).loss().is_none();
+        let is_alive =
+            |pod: Pod| !matches!(Condition::of(&pod), Condition::Exiting | Condition::Leaving(_) | Condition::Ended(_));
         self.roster.may_be_alive(&name) && self.pod(&name).await.map_or(true, |pod| pod.is_some_and(is_alive))
     }
 
@@ -259,14 +269,14 @@ impl Backend for Pods {
         }
     }
 
-    /// The silence may be the API server's or the kubelet's, and that must cost no job.
+    /// The silence may be the API server's or the kubelet's, and that must cost no job. So the pod is to blame only if
+    /// they take a new request, and it then cannot say that its runner answers.
     async fn hangs(&self, berth: Berth<'_>) -> bool {
-        let ask = async {
-            let mut errand =
-                self.cluster.errand(&pod_name(id_of(berth.workspace), berth.purpose), "hangs").await.ok()?;
-            errand.take_status()?.await?.details?.causes?.pop()?.message?.parse().ok()
-        };
-        tokio::time::timeout(STOP_WITHIN, ask).await == Ok(Some(POD_ERRAND_SAYS_YES))
+        let errand = self.cluster.errand(&pod_name(id_of(berth.workspace), berth.purpose), "ping").await;
+        let Ok(mut errand) = errand else { return false };
+        let Some(ended) = errand.take_status() else { return false };
+        let ended = tokio::time::timeout(PING_WITHIN, ended).await;
+        ended.map_or(true, |status| status.is_some_and(|status| status.status.as_deref() != Some("Success")))
     }
 
     async fn destroy(&self, workspace: &Workspace) -> Result<()> {

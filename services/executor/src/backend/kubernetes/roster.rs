@@ -114,8 +114,14 @@ impl Roster {
         losses.insert(pod.name_any(), (pod.uid(), Instant::now(), first.map_or(loss, |(.., first)| first)));
     }
 
-    pub fn loss_since(&self, name: &str, since: Instant) -> Option<Loss> {
-        self.state.lock().losses.get(name).filter(|(_, seen, _)| *seen >= since).map(|(.., loss)| loss.clone())
+    /// With the pod's uid.
+    pub fn loss_since(&self, name: &str, since: Instant) -> Option<(String, Loss)> {
+        let (uid, _, loss) = self.state.lock().losses.get(name).filter(|(_, seen, _)| *seen >= since)?.clone();
+        Some((uid?, loss))
+    }
+
+    pub fn is_lost_since(&self, name: &str, since: Instant) -> bool {
+        self.state.lock().pods.get(name).is_none_or(|pod| pod.lost.is_some()) && self.loss_since(name, since).is_some()
     }
 
     /// From now on.
