@@ -92,6 +92,8 @@ postgres:
   storageClass: ""
   resources:
     requests: { cpu: 100m, memory: 256Mi }
+  nodeSelector: {}
+  tolerations: []
   # A secret whose key `url` is the DATABASE_URL to use instead.
   urlSecret: ""
   # That server's port, for the network policy.
@@ -103,6 +105,8 @@ nats:
   image: nats:2.11-alpine
   resources:
     requests: { cpu: 50m, memory: 64Mi }
+  nodeSelector: {}
+  tolerations: []
   # A secret whose keys gateway, jobs, site and operator are the NATS_URLs to use instead.
   urlsSecret: ""
   # Those servers' port, for the network policy.
@@ -128,6 +132,8 @@ cloudflareTunnel:
   enabled: false
   image: cloudflare/cloudflared:latest
   replicas: 2
+  nodeSelector: {}
+  tolerations: []
   # A secret whose key `token` is the tunnel's.
   tokenSecret: ""
 

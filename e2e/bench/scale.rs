@@ -4,7 +4,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use serde_json::json;
+use serde_json::{Value, json};
 use toolyard_e2e::{Client, Folder, Nats, Postgres, Process, descendants, resident_kib, until};
 
 use crate::{Report, Times};
@@ -102,7 +102,10 @@ pub async fn waiting_jobs(report: &mut Report) {
             let mut last = String::new();
             for _ in 0..SLOTS * WAVES {
                 last = client
-                    .ok("devbox_exec_start", json!({ "workspace": format!("s{site}"), "command": "sleep 1" }))
+                    .ok(
+                        "devbox_exec_start",
+                        json!({ "workspace": format!("s{site}"), "command": "sleep 1", "resource_class": "light" }),
+                    )
                     .await
                     .job_id();
             }
@@ -133,10 +136,27 @@ pub async fn waiting_jobs(report: &mut Report) {
     }
 }
 
+/// The median of each call. Those that change something are undone outside the time.
+async fn time_calls(installations: &[&Installation], tool: &str, arguments: &Value) -> Vec<f64> {
+    let mut times = Vec::from_iter(installations.iter().map(|_| Times::default()));
+    // Long enough for every site to beat.
+    let began = Instant::now();
+    while began.elapsed() < Duration::from_secs(6) {
+        for (times, Installation { client, .. }) in times.iter_mut().zip(installations) {
+            let answer = times.measure(client.ok(tool, arguments.clone())).await;
+            match tool {
+                "devbox_exec_start" => drop(client.finished(&answer.job_id()).await),
+                "devbox_workspace" => drop(client.ok(tool, json!({ "action": "delete", "name": "new" })).await),
+                _ => {}
+            }
+        }
+    }
+    times.iter_mut().map(Times::median_ms).collect()
+}
+
 /// Two installations take turns call by call. They share the machine, so what the idle executors themselves use of it
-/// slows both; that is reported apart.
+/// slows both; the smaller is therefore also measured before the larger starts.
 pub async fn idle_sites(report: &mut Report) {
-    let installations = [Installation::start(2).await, Installation::start(IDLE_SITES).await];
     let calls = [
         ("devbox_exec", json!({ "command": "true" })),
         ("devbox_read_file", json!({ "path": "sample" })),
@@ -144,28 +164,28 @@ pub async fn idle_sites(report: &mut Report) {
         ("devbox_job_list", json!({ "limit": 5 })),
         ("devbox_workspace_list", json!({})),
         ("devbox_status", json!({})),
+        ("devbox_workspace", json!({ "action": "create", "name": "new" })),
     ];
-    for installation in &installations {
+    let with_sample = async |sites| {
+        let installation = Installation::start(sites).await;
         installation.client.write("sample", &"0123456789abcde\n".repeat(256)).await;
-    }
+        installation
+    };
+    let (few, mut alone) = (&with_sample(2).await, Vec::new());
     for (tool, arguments) in &calls {
-        let mut times = [Times::default(), Times::default()];
-        // Long enough for every site to beat.
-        let began = Instant::now();
-        while began.elapsed() < Duration::from_secs(6) {
-            for (times, Installation { client, .. }) in times.iter_mut().zip(&installations) {
-                let answer = times.measure(client.ok(tool, arguments.clone())).await;
-                if *tool == "devbox_exec_start" {
-                    client.finished(&answer.job_id()).await;
-                }
-            }
-        }
-        let [few, many] = times.map(|mut times| times.median_ms());
-        let figure = format!("{many:.2} ms, {:.2} times the {few:.2} ms with 2 (target: at most 1.5)", many / few);
+        alone.extend(time_calls(&[few], tool, arguments).await);
+    }
+    let many = &with_sample(IDLE_SITES).await;
+    for ((tool, arguments), alone) in calls.iter().zip(alone) {
+        let times = time_calls(&[few, many], tool, arguments).await;
+        let (few, many) = (times[0], times[1]);
+        let figure = format!(
+            "{many:.2} ms, {:.2} times the {few:.2} ms with 2 (target: at most 1.5), which alone took {alone:.2} ms",
+            many / few
+        );
         report.target(&format!("{tool} with {IDLE_SITES} idle sites"), &figure, many <= few * 1.5);
     }
 
-    let [few, many] = &installations;
     for (tool, arguments) in &calls[..2] {
         let (count, before) = (2000, cpu_ms(few.executors[0].pid()) + cpu_ms(few.executors[1].pid()));
         let work = async {
@@ -182,5 +202,5 @@ pub async fn idle_sites(report: &mut Report) {
     let processes = [&many.gateway, &many.jobs, &many.nats.process, &many.executors[IDLE_SITES / 2]];
     let [gateway, jobs, nats, executor] = processes.map(|process| resident_kib(process.pid()) >> 10);
     report.figure("resident MiB", &format!("gateway {gateway}, jobs {jobs}, NATS {nats}, an executor {executor}"));
-    assert!(many.folder.runners().len() <= 1, "an idle site starts no runner");
+    assert!(many.folder.runners().len() <= 2, "an idle site starts no runner");
 }

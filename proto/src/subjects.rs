@@ -93,6 +93,11 @@ impl Executor<'_> {
         self.subject("ping")
     }
 
+    /// Unlike a ping, this is answered until the last call in hand has been.
+    pub fn presence(self) -> Subject<Empty, Empty> {
+        self.subject("presence")
+    }
+
     pub fn inspect(self) -> Subject<Hold, WorkspaceReport> {
         self.subject("inspect")
     }

@@ -92,3 +92,17 @@ securityContext:
   value: nats://{{ $user }}{{ if eq $user "site" }}-{{ $root.Values.workspaces.site }}{{ end }}:$({{ $variable }}_PASSWORD)@{{ include "toolyard.name" $root }}-nats:4222
 {{- end }}
 {{- end }}
+
+{{/* It takes (list $ COMPONENT). */}}
+{{- define "toolyard.disruptionBudget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "toolyard.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "toolyard.selector" . | nindent 6 }}
+{{- end }}

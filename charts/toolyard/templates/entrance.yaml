@@ -53,6 +53,8 @@ spec:
       {{- include "toolyard.pod" (list $ 65532) | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 60
+      nodeSelector: {{ toJson .nodeSelector }}
+      tolerations: {{ toJson .tolerations }}
       containers:
         - name: cloudflared
           image: {{ quote .image }}
@@ -63,5 +65,7 @@ spec:
             {{- include "toolyard.fromSecret" (list "TUNNEL_TOKEN" (required "set cloudflareTunnel.tokenSecret" .tokenSecret) "token") | nindent 12 }}
           readinessProbe:
             httpGet: { path: /ready, port: 2000 }
+---
+{{ include "toolyard.disruptionBudget" $which }}
 {{- end }}
 {{- end }}

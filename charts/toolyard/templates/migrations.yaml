@@ -1,4 +1,15 @@
 {{- if .Values.migrations.beforeUpgrade }}
+# The release's own is still the old version's, and may lack a certificate authority that DATABASE_URL now names.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "toolyard.metadata" (list . "migrate") | nindent 2 }}
+  annotations:
+    helm.sh/hook: pre-upgrade
+    helm.sh/hook-weight: "-1"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+data: {{ toJson .Values.configFiles }}
+---
 # A migration that fails stops the upgrade while every old pod still runs.
 apiVersion: batch/v1
 kind: Job
@@ -28,8 +39,7 @@ spec:
           env:
             {{- include "toolyard.databaseUrl" . | nindent 12 }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
-          # For a certificate authority that DATABASE_URL names. The toolyard.toml there is still the old version's.
           workingDir: /
           volumeMounts: [{ name: config, mountPath: /config, readOnly: true }]
-      volumes: [{ name: config, configMap: { name: {{ include "toolyard.name" . }}-config, optional: true } }]
+      volumes: [{ name: config, configMap: { name: {{ include "toolyard.name" . }}-migrate } }]
 {{- end }}

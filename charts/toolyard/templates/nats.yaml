@@ -36,6 +36,8 @@ spec:
     spec:
       {{- include "toolyard.pod" (list . 10001) | nindent 6 }}
       automountServiceAccountToken: false
+      nodeSelector: {{ toJson .Values.nats.nodeSelector }}
+      tolerations: {{ toJson .Values.nats.tolerations }}
       containers:
         - name: nats
           image: {{ quote .Values.nats.image }}

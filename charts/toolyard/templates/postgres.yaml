@@ -25,6 +25,8 @@ spec:
     spec:
       {{- include "toolyard.pod" (list . (int .Values.postgres.user)) | nindent 6 }}
       automountServiceAccountToken: false
+      nodeSelector: {{ toJson .Values.postgres.nodeSelector }}
+      tolerations: {{ toJson .Values.postgres.tolerations }}
       containers:
         - name: postgres
           image: {{ quote .Values.postgres.image }}

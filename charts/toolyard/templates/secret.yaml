@@ -1,13 +1,18 @@
 {{- if not .Values.existingSecret }}
-{{- $before := (lookup "v1" "Secret" .Release.Namespace (include "toolyard.name" .)).data | default dict }}
+{{- $data := (lookup "v1" "Secret" .Release.Namespace (include "toolyard.name" .)).data | default dict }}
+{{- $known := len $data }}
+{{- range list "token" "secret-key" "postgres-password" "nats-gateway-password" "nats-jobs-password" "nats-site-password" "nats-operator-password" }}
+{{- if not (hasKey $data .) }}{{ $_ := set $data . (printf "%s%s" (ternary "ty_" "" (eq . "token")) (randAlphaNum 48) | b64enc) }}{{ end }}
+{{- end }}
+{{- if ne $known (len $data) }}
+# A hook is no part of a revision, so a rollback brings back no old secret, and an uninstall leaves this with the database.
 apiVersion: v1
 kind: Secret
 metadata:
   {{- include "toolyard.metadata" (list . "") | nindent 2 }}
-  # The database outlives the release, and is of no use without these.
-  annotations: { helm.sh/resource-policy: keep }
-data:
-  {{- range list "token" "secret-key" "postgres-password" "nats-gateway-password" "nats-jobs-password" "nats-site-password" "nats-operator-password" }}
-  {{ . }}: {{ get $before . | default (printf "%s%s" (ternary "ty_" "" (eq . "token")) (randAlphaNum 48) | b64enc) }}
-  {{- end }}
+  annotations:
+    helm.sh/hook: pre-install,pre-upgrade
+    helm.sh/hook-weight: "-1"
+data: {{ toJson $data }}
+{{- end }}
 {{- end }}

@@ -31,7 +31,8 @@ spec:
       {{- end }}
       {{- if eq $service "gateway" }}
       # Calls in progress are answered first.
-      terminationGracePeriodSeconds: {{ add $values.shutdownDelaySeconds (max 45 (int (get $.Values.settings "TOOLYARD_DETACH_SECONDS"))) 10 }}
+      {{- $detach := toString (get $.Values.settings "TOOLYARD_DETACH_SECONDS") }}
+      terminationGracePeriodSeconds: {{ add $values.shutdownDelaySeconds (ternary 3600 (max 45 (int $detach)) (eq $detach "0")) 10 }}
       {{- else }}
       terminationGracePeriodSeconds: 40
       {{- end }}
@@ -101,16 +102,7 @@ spec:
         - { name: scripts, configMap: { name: {{ include "toolyard.name" $ }}-scripts, defaultMode: 365 } }
         {{- end }}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  {{- include "toolyard.metadata" $which | nindent 2 }}
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels:
-      {{- include "toolyard.selector" $which | nindent 6 }}
+{{ include "toolyard.disruptionBudget" $which }}
 {{- with $values.autoscaling }}
 {{- if .enabled }}
 ---

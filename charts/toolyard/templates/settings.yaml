@@ -32,6 +32,7 @@
   "TOOLYARD_SITE" .Values.workspaces.site
   "TOOLYARD_KUBERNETES_NAMESPACE" (include "toolyard.workspaces" .)
   "TOOLYARD_KUBERNETES_PULL_SECRETS" (join "," .Values.workspaces.imagePullSecrets)
+  "TOOLYARD_KUBERNETES_NETWORK_CHECK_TARGETS" (printf "%s:%d" $service (int .Values.service.port))
   "TOOLYARD_KUBERNETES_NETWORK_CHECK" (toString .Values.workspaces.networkCheck) }}
 {{- range $key, $_ := $fixed }}
 {{- if hasKey $given $key }}{{ fail (printf "settings.%s is set by the chart; look in values.yaml for the value that decides it" $key) }}{{ end }}

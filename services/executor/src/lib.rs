@@ -140,6 +140,7 @@ impl Executor {
         bus.serve(intake, subjects.keyring_changed(), forget_keys).await?;
         disk::sample(&worker).await;
         worker.background.spawn_until_stopping(disk::watch(worker.clone()));
+        bus.serve(&worker.background, subjects.presence(), |_| async { Ok(Empty {}) }).await?;
         bus.serve(intake, subjects.ping(), |_| async { Ok(Empty {}) }).await?;
         Ok(Self(worker))
     }

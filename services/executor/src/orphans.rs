@@ -41,7 +41,7 @@ async fn remove(worker: &Worker, isolation: &dyn Isolation) -> Result<Orphans> {
     for executor in BTreeSet::from_iter(inventory.executors).into_iter().filter(|id| *id != worker.id) {
         let answer = worker
             .bus
-            .request_within(Duration::from_secs(1), Executor(&worker.site.id, executor).ping(), &Empty {})
+            .request_within(Duration::from_secs(1), Executor(&worker.site.id, executor).presence(), &Empty {})
             .await;
         orphans.lost_executors.extend(matches!(answer, Err(BusError::NoResponders)).then_some(executor));
     }

@@ -14,6 +14,8 @@ pub struct Site {
     pub fingerprint: String,
     /// The file of its certificate authority.
     pub authority: PathBuf,
+    /// What to say if the id belongs to other storage, where that is not a data directory.
+    pub if_taken: Option<String>,
 }
 
 impl Site {
@@ -29,7 +31,7 @@ impl Site {
                 id.parse().with_context(|| path.display().to_string())?
             }
         };
-        Ok(Self { id, fingerprint, authority: folder.join("authority.pem") })
+        Ok(Self { id, fingerprint, authority: folder.join("authority.pem"), if_taken: None })
     }
 }
 

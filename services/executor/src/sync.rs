@@ -22,7 +22,9 @@ pub async fn register(worker: &Arc<Worker>) -> anyhow::Result<()> {
     for attempt in 0.. {
         match worker.sync().await {
             Ok(()) => break,
-            Err(BusError::Refused(fault)) if fault.code == Code::SiteConflict.name() => bail!(fault.message),
+            Err(BusError::Refused(fault)) if fault.code == Code::SiteConflict.name() => {
+                bail!(worker.site.if_taken.clone().unwrap_or(fault.message))
+            }
             Err(error) if attempt == 6 => tracing::warn!("waiting for the job service: {error}"),
             Err(_) => {}
         }
@@ -78,9 +80,10 @@ impl Worker {
     }
 
     async fn sync_now(self: &Arc<Self>) -> Result<(), BusError> {
-        let (mut following, mut used, mut movable) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut following, [mut used, mut movable, mut stored]) = (Vec::new(), [const { Vec::new() }; 3]);
         for workspace in self.held() {
             movable.extend(workspace.is_movable().then(|| workspace.hold.workspace_id.clone()));
+            stored.extend(workspace.has_unreported_storage().then(|| workspace.hold.workspace_id.clone()));
             let tracked = workspace.tracked.lock();
             if workspace.used.swap(false, Ordering::Relaxed) || !tracked.is_empty() {
                 used.push(workspace.hold.workspace_id.clone());
@@ -95,6 +98,7 @@ impl Worker {
             isolated_profiles: self.backends.isolated_profiles(),
             languages: self.code.names(),
             runs_code_on_host: self.backends.code.as_ref().is_some_and(|runtime| runtime.backend.isolation().is_none()),
+            unready: !self.backends.isolations().all(|isolation| isolation.is_cleared()),
             host_tools: self.settings.host_exec,
             slots: load.capacity.slots,
             slots_taken: u32::try_from(load.slots.len()).unwrap_or(u32::MAX),
@@ -107,8 +111,15 @@ impl Worker {
             main_folder: self.settings.main_folder().to_string_lossy().into_owned(),
             queued: u32::try_from(load.queued.iter().map(|(_, count)| count).sum::<usize>()).unwrap_or(u32::MAX),
         };
-        let request =
-            SyncRequest { executor: self.id.to_string(), facts: Some(facts), following, leaving: false, used, movable };
+        let request = SyncRequest {
+            executor: self.id.to_string(),
+            facts: Some(facts),
+            following,
+            leaving: false,
+            used,
+            movable,
+            stored,
+        };
         let reply = self.bus.request_any(self.ask_again_after(), || self.jobs().sync(), &request).await;
         self.in_touch.store(reply.is_ok(), Ordering::Relaxed);
         self.apply(reply?);

@@ -61,6 +61,9 @@ impl Service {
             let workers = self.workers_online(std::mem::take(&mut max_age)).await?;
             let mut suitable: Vec<_> =
                 workers.iter().filter(|worker| refusal(worker, language, &call).is_none()).collect();
+            if suitable.iter().any(|worker| !facts(worker).unready) {
+                suitable.retain(|worker| !facts(worker).unready);
+            }
             let turn = self.code_workers.turn.fetch_add(1, Ordering::Relaxed).checked_rem(suitable.len());
             suitable.rotate_left(turn.unwrap_or_default());
             // Each is asked whether it has room. If none has, the run queues at the first.

@@ -78,14 +78,12 @@ impl Service {
     ) -> Result<WorkspaceRow> {
         let (owner, wanted) = (caller.id.parse()?, Wanted { caller, profile, site });
         let suits = |executor: &ExecutorRow| wanted.profile_at(executor).is_some() && !executor.draining;
+        let mut best = self.best_executor(suits).await?;
         // Only an absent worker is waited for: a caller whom those online refuse is told so at once.
-        let online = self.living_executors(|_| true).await?;
-        let executor = if online.iter().any(|executor| wanted.offers(executor).next().is_some()) {
-            least_crowded(online.iter().filter(|executor| suits(executor)).cloned())
-        } else {
-            self.await_executor(suits).await?
-        };
-        let Some(executor) = executor else {
+        if best.is_none() && self.living_executors(|executor| wanted.offers(executor).count() > 0).await?.is_empty() {
+            best = self.await_executor(suits).await?;
+        }
+        let Some(executor) = best else {
             return Err(wanted.why_not(&self.living_executors(|_| true).await?).into());
         };
         let profile = wanted.profile_at(&executor).unwrap_or_default();
@@ -160,12 +158,22 @@ impl Service {
         Ok(self.store.workspace(workspace.owner, workspace.host_seat, &workspace.name).await?.unwrap_or(workspace))
     }
 
-    /// The suitable executor with the most room that answers.
+    /// The suitable executor with the most room that answers. The others are asked only if the first does not.
+    pub async fn best_executor(&self, suits: impl Fn(&ExecutorRow) -> bool) -> Result<Option<ExecutorRow>> {
+        let mut first: Vec<_> = self.store.executors().await?.into_iter().filter(suits).collect();
+        first.sort_by(|one, other| one.crowding().total_cmp(&other.crowding()));
+        let others = first.split_off(first.len().min(1));
+        Ok(match self.that_answer(first).await.pop() {
+            None => self.that_answer(others).await.into_iter().next(),
+            first => first,
+        })
+    }
+
     async fn await_executor(&self, suits: impl Fn(&ExecutorRow) -> bool) -> Result<Option<ExecutorRow>> {
         let deadline = Instant::now() + WAIT_FOR_A_WORKER;
         let mut backoff = Backoff::up_to(Duration::from_millis(200));
         loop {
-            let best = least_crowded(self.living_executors(&suits).await?);
+            let best = self.best_executor(&suits).await?;
             if best.is_some() || Instant::now() >= deadline {
                 return Ok(best);
             }
@@ -194,10 +202,6 @@ impl Service {
     async fn ping(&self, site: &SiteId, executor: ExecutorId) -> std::result::Result<Empty, BusError> {
         self.bus.request_within(PING_LIMIT, Executor(site, executor).ping(), &Empty {}).await
     }
-}
-
-fn least_crowded(executors: impl IntoIterator<Item = ExecutorRow>) -> Option<ExecutorRow> {
-    executors.into_iter().min_by(|one, other| one.crowding().total_cmp(&other.crowding()))
 }
 
 /// What a new workspace must be.

@@ -17,13 +17,14 @@ const MAX_WORKERS_IN_A_STATUS: i64 = 16;
 
 pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Result<SyncReply> {
     let (site, store) = (site_of(&request)?, &service.store);
-    let SyncRequest { executor, facts, following, leaving, used, movable } = request.body;
+    let SyncRequest { executor, facts, following, leaving, used, movable, stored } = request.body;
+    let facts = facts.unwrap_or_default();
     let executor: ExecutorId = executor.parse()?;
     if leaving {
         store.remove_executor(&site, executor).await?;
         return Ok(SyncReply::default());
     }
-    let Some(draining) = store.record_heartbeat(&site, executor, &facts.unwrap_or_default()).await? else {
+    let Some(draining) = store.record_heartbeat(&site, executor, &facts).await? else {
         let message = format!(
             "The site {site} was registered from another data directory, and its workspaces are not in this one. \
              Point TOOLYARD_DATA_DIR at the original, or set TOOLYARD_SITE to a new id."
@@ -33,6 +34,7 @@ pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Resul
     // Before the pings, which a sibling that hangs makes slow.
     let ended = store.renew_leases(&site, executor, &following).await?;
     store.mark_used(&site, &parsed(&used)).await?;
+    store.mark_stored(&site, &parsed(&stored)).await?;
     let siblings = store.quietest_siblings(&site, executor).await?;
     let answers = join_all(siblings.iter().map(|sibling| service.is_alive(&site, *sibling))).await;
     let mut has_company = false;
@@ -40,7 +42,11 @@ pub async fn sync(service: Arc<Service>, request: Request<SyncRequest>) -> Resul
         if is_alive? {
             has_company = true;
         } else {
-            store.hand_over(&site, sibling, executor).await?;
+            let mut heir = executor;
+            if facts.unready {
+                heir = service.best_executor(|other| other.site == site).await?.map_or(heir, |best| best.id);
+            }
+            store.hand_over(&site, sibling, heir).await?;
         }
     }
     if has_company && !movable.is_empty() {

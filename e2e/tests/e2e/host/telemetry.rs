@@ -227,7 +227,7 @@ async fn metrics_count_calls_queues_and_workers_and_have_all_that_the_dashboard_
     client.run_code("python", "1").await.succeeded();
     assert_eq!(client.with_token("wrong").status().await, 401);
     for _ in 0..3 {
-        client.start_job(UNTIL_GO).await;
+        client.ok("devbox_exec_start", json!({ "command": UNTIL_GO, "resource_class": "light" })).await;
     }
     await_lines(&[
         r#"calls_total{tool="devbox_exec",code="ok"} 1"#,

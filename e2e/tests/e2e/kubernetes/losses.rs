@@ -94,7 +94,12 @@ async fn only_a_runner_that_itself_hangs_costs_its_jobs() {
 
 #[tokio::test]
 async fn a_claim_or_a_namespace_that_has_gone_is_never_replaced_in_silence() {
-    let mut server = Server::for_suite(&[("TOOLYARD_MAINTENANCE_SECONDS", "1")]).await;
+    let mut server = Server::for_suite(&[
+        ("TOOLYARD_MAINTENANCE_SECONDS", "1"),
+        ("MCP_JOB_HEARTBEAT_MS", "250"),
+        ("TOOLYARD_SITE", "pods"),
+    ])
+    .await;
     let (client, namespace) = (&server.client.clone(), namespace(&server));
     client.write("f", "x").await;
     client.ok("devbox_stop", json!({})).await;
@@ -113,9 +118,20 @@ async fn a_claim_or_a_namespace_that_has_gone_is_never_replaced_in_silence() {
     let all = || namespace.names("pods,pvc,configmaps --selector toolyard.workspace");
     until("only the other's to be left", async || all() == [name.as_str(); 3]).await;
 
+    // As after a restore of the namespace from before the workspace was made.
+    server.process.stop().await;
+    namespace.run("delete pods,pvc,configmaps --selector toolyard.workspace");
+    server.restart(&[]).await;
+    client.exec("ls").await.failed("WORKSPACE_UNAVAILABLE", &["is gone"]);
+
     server.process.stop().await;
     namespace.run("delete secret toolyard-site");
     server.process.restart(&[]);
     assert!(!server.process.exit().await.success());
     assert_contains(&server.process.log(), "restore the namespace");
+    // The chart's executors keep no files.
+    std::fs::remove_dir_all(server.folder.join("data/site")).unwrap();
+    server.process.restart(&[]);
+    assert!(!server.process.exit().await.success());
+    assert_contains(&server.process.log(), "delete that secret and restore the namespace");
 }

@@ -146,6 +146,24 @@ impl Caller {
     }
 }
 
+/// Runs code that takes long enough to be in hand whenever an executor stops.
+fn keep_running_code(client: &Client) -> Caller {
+    let (client, is_stopping) = (client.clone(), Arc::new(AtomicBool::new(false)));
+    let stop = is_stopping.clone();
+    let task = tokio::spawn(async move {
+        let mut rounds = 0;
+        while !stop.load(Ordering::Relaxed) {
+            assert_eq!(
+                client.run_code("python", "import time; time.sleep(6); print(1)").await.succeeded().stdout(),
+                "1\n"
+            );
+            rounds += 1;
+        }
+        rounds
+    });
+    Caller { is_stopping, task }
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     let name = format!("release-{:06x}", rand::random::<u32>() >> 8);
@@ -159,7 +177,8 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
         "workspaces": { "image": WORKSPACE_IMAGE },
         "postgres": { "image": "toolyard-test/postgres" },
         "nats": { "image": "toolyard-test/nats" },
-        "config": format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'\nwarm = 0"),
+        "config": format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'\nwarm = 0\n[code]\ntimeout = '20s'"),
+        "settings": { "TOOLYARD_MAINTENANCE_SECONDS": 3 },
         "gateway": small, "jobs": small, "executor": small,
     });
     let notes = release.helm("install toolyard CHART --values -", values).await;
@@ -213,6 +232,19 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     );
     let before = (secret(), stores());
 
+    // With no policy for sandboxes, NATS's own still keeps the canary out. New executors refuse, and get no work.
+    let code = keep_running_code(&ann);
+    release.workspaces.run("delete networkpolicy toolyard-deny-all");
+    services.run("scale deploy/toolyard-executor --replicas 2");
+    let logs = || services.run("logs --tail -1 --selector app.kubernetes.io/instance");
+    while_slow("the second's refusal", || logs().matches("sandboxes are refused").count() == 2).await;
+    for name in ["c", "d", "e"] {
+        operator.ok("devbox_workspace", json!({ "action": "create", "name": name })).await;
+        operator.ok("devbox_exec", json!({ "workspace": name, "command": "true" })).await;
+        operator.ok("devbox_workspace", json!({ "action": "delete", "name": name })).await;
+    }
+    services.run("scale deploy/toolyard-executor --replicas 1");
+
     release.set("gateway.replicas=2,executor.replicas=3").await;
     ann.await_workers(3).await;
     let holder = eventually("the job's executor", async || <[_; 1]>::try_from(release.busy_executors().await)).await;
@@ -228,9 +260,19 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
         let pods = ["gateway", "jobs", "executor"].into_iter().flat_map(|service| release.pods(service));
         pods.into_iter().all(|pod| pod["spec"]["containers"][0]["image"] == format!("{SERVICES_IMAGE}:{tag}"))
     };
+    let assert_no_token_is_logged = || {
+        let logs = logs();
+        assert!(![&operator, &ann].iter().any(|client| logs.contains(client.token.as_ref().unwrap())));
+    };
+    assert_no_token_is_logged();
     assert!(!has_migration());
     release.set("image.tag=next").await;
     assert!(has_migration() && runs("next"));
+    assert_no_token_is_logged();
+    // As if it had leaked. Nothing here uses the credentials that it seals.
+    assert_eq!(secret(), before.0);
+    services.run(&format!(r#"patch secret toolyard --patch {{"stringData":{{"secret-key":"{}"}}}}"#, "k".repeat(48)));
+    let before = (secret(), before.1);
     release.change("rollback toolyard").await;
     assert!(has_migration() && runs("this"));
 
@@ -239,12 +281,22 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
         println!("{rounds} rounds of calls");
         assert!(rounds > 20);
     }
+    assert!(code.stop().await > 5);
     assert_eq!((secret(), stores()), before);
+    services.run("delete pod --selector app.kubernetes.io/component=executor --force --grace-period=0");
+    until("another executor", async || ann.exec("true").await.is_ok()).await;
     assert_has!(ann.job(&job).await, { "status": "running" });
     ann.write("go", "").await;
     assert_has!(ann.finished(&job).await, { "status": "succeeded" });
-    let logs = services.run("logs --tail -1 --selector app.kubernetes.io/instance");
-    assert!(![&operator, &ann].iter().any(|client| logs.contains(client.token.as_ref().unwrap())));
+    assert_no_token_is_logged();
+
+    // A migration that fails replaces no pod.
+    services.run("create secret generic wrong --from-literal url=not-a-url");
+    let generations = || services.run("get deployments --output jsonpath={.items[*].metadata.generation}");
+    let (unchanged, line) = (generations(), "--reuse-values --set postgres.urlSecret=wrong");
+    let line = format!("--namespace {name} upgrade toolyard {} {line}", chart());
+    assert_contains(&attempt("helm", &Vec::from_iter(line.split(' ')), "").unwrap_err(), "toolyard-migrate");
+    assert_eq!(generations(), unchanged);
 
     // Into an empty database, which the release is then pointed at as at one of its own.
     let dump = release.in_postgres("pg_dump -U toolyard --schema toolyard --no-owner toolyard", "");

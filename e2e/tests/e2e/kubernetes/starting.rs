@@ -16,6 +16,8 @@ async fn a_pod_has_its_profiles_terms_and_nothing_of_the_clusters() {
     let toml = format!(
         "[profiles.kubernetes]\nbackend = 'kubernetes'\nmemory = '256mb'\ncpus = 0.5\nruntime = 'chosen'\nsetup = '{}'
          [profiles.kubernetes.pod]\nstorage = '2gb'\nmemory_request = '64mb'\ncpu_request = 0.01
+         labels = {{ team = 'tools' }}
+annotations = {{ 'karpenter.sh/do-not-disrupt' = 'true' }}
          node_selector = {{ 'kubernetes.io/hostname' = 'rig' }}
          tolerations = [{{ key = 'sandboxes', operator = 'Exists', effect = 'NoSchedule' }}]
          [profiles.bare]\nbackend = 'kubernetes'\nimage = 'toolyard-test/busybox'\nuser = '4321:50'",
@@ -32,7 +34,9 @@ async fn a_pod_has_its_profiles_terms_and_nothing_of_the_clusters() {
     let as_a_command = "/.toolyard/kit/toolyard-runner pod relay < <(printf 'PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n'; sleep 1) | wc -c";
     assert_eq!(client.sh(as_a_command).await, "0\n");
 
-    let spec = namespace.list("pods")[0]["spec"].take();
+    let pod = namespace.list("pods --selector team=tools").remove(0);
+    assert_has!(pod["metadata"]["annotations"], { "karpenter.sh/do-not-disrupt": "true" });
+    let spec = &pod["spec"];
     assert_has!(spec, { "runtimeClassName": "chosen", "nodeSelector": { "kubernetes.io/hostname": "rig" } });
     assert_has!(spec["tolerations"][0], { "key": "sandboxes", "effect": "NoSchedule" });
     assert_has!(spec["containers"][0]["resources"]["limits"], { "memory": "268435456", "cpu": "500m" });
@@ -89,6 +93,17 @@ async fn each_reason_why_a_pod_does_not_start_reaches_the_caller() {
 }
 
 #[tokio::test]
+async fn a_claim_that_never_got_a_volume_makes_way_once_its_class_is_mended() {
+    let toml = "[profiles.kubernetes]\nbackend = 'kubernetes'\npod.storage_class = 'misspelt'";
+    let mut server = Server::configured(toml, &[("TOOLYARD_KUBERNETES_START_TIMEOUT", "3s")]).await;
+    server.client.exec("true").await.failed("WORKSPACE_UNAVAILABLE", &["PersistentVolumeClaim"]);
+    server.process.stop().await;
+    std::fs::write(server.folder.join("toolyard.toml"), "").unwrap();
+    server.restart(&[("TOOLYARD_KUBERNETES_START_TIMEOUT", "5m")]).await;
+    until("a new claim", async || server.client.exec("true").await.is_ok()).await;
+}
+
+#[tokio::test]
 async fn a_warm_pod_runs_code_once_and_a_killed_executors_are_removed() {
     let toml = format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'\nwarm = 1");
     let mut server = Server::configured(&toml, &[("TOOLYARD_MAINTENANCE_SECONDS", "1")]).await;
@@ -129,6 +144,7 @@ async fn what_a_pod_cannot_enforce_is_refused_at_the_start() {
     };
     for (toml, cause) in [
         ("allow_root = true", "has no root"),
+        ("pod.labels = { 'toolyard.workspace' = 'x' }", "Toolyard's own"),
         ("user = 'dev'", "must be an id"),
         ("user = '0'", "must be an id"),
         ("processes = 100", "podPidsLimit"),

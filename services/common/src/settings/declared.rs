@@ -291,6 +291,8 @@ settings! {
         /// Whether work is refused until a canary pod has failed to reach NATS. With `false`, code in a sandbox may
         /// be able to reach all that the cluster can.
         "TOOLYARD_KUBERNETES_NETWORK_CHECK" = "true" => network_check: bool = flag;
+        /// Other HOST:PORT that the canary must fail to reach. Name one that has no policy of its own to keep it out.
+        "TOOLYARD_KUBERNETES_NETWORK_CHECK_TARGETS" = "" => network_check_targets: Vec<String> = list(text);
     }
     "Admission (for each executor)" {
         /// Slots for commands and jobs. Unset: four for each core, and at least 8.

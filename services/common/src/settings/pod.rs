@@ -23,6 +23,11 @@ pub struct Pod {
     pub node_selector: BTreeMap<String, String>,
     #[serde(default)]
     pub tolerations: Vec<Toleration>,
+    pub priority_class: Option<String>,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    #[serde(default)]
+    pub annotations: BTreeMap<String, String>,
 }
 
 /// As Kubernetes spells it.
@@ -72,6 +77,11 @@ impl Profile {
         ensure!(
             self.user_ids().is_some(),
             "a pod's `user` must be an id other than 0, such as \"1000\" or \"1000:100\""
+        );
+        let is_ours = |name: &String| name.starts_with("toolyard.") || name == "app.kubernetes.io/managed-by";
+        ensure!(
+            !self.pod.labels.keys().chain(self.pod.annotations.keys()).any(is_ours),
+            "the labels and annotations `toolyard.*` and `app.kubernetes.io/managed-by` are Toolyard's own"
         );
         ensure!(self.pod.ephemeral_storage() >= 32 << 20, "pod.ephemeral_storage must be at least \"32mb\"");
         ensure!(self.memory().is_none_or(|limit| self.memory_request() <= limit), "pod.memory_request is above memory");

@@ -143,6 +143,11 @@ pub trait Isolation: Send + Sync {
         None
     }
 
+    /// False while there is a refusal, or may yet be one.
+    fn is_cleared(&self) -> bool {
+        true
+    }
+
     /// Whether a workspace has the same container after sleep, and after a replacement that failed.
     fn keeps_its_container(&self) -> bool;
 

@@ -312,6 +312,7 @@ impl Workspace {
             *current = None;
             if let Some(isolation) = self.isolation() {
                 isolation.rest(&self.facts).await;
+                self.add_notice("The workspace was restarted for an upgrade, which emptied /tmp.".to_owned());
             }
         }
     }

@@ -6,7 +6,7 @@ mod watch;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
@@ -44,6 +44,8 @@ pub struct Workspace {
     pub seen: Sightings,
     /// It has had a call since the last sync.
     pub used: AtomicBool,
+    /// A sandbox has run on its storage under this epoch.
+    has_run: AtomicBool,
     pub activity: Activity,
     /// A sandbox's way out.
     pub passage: Option<Arc<Passage>>,
@@ -85,6 +87,7 @@ impl Workspace {
             tracked: Mutex::default(),
             seen: Sightings::default(),
             used: AtomicBool::new(false),
+            has_run: AtomicBool::new(false),
             activity: Activity::default(),
             passage,
             main: Dock::new(Purpose::Main),
@@ -113,6 +116,10 @@ impl Workspace {
 
     pub fn name(&self) -> String {
         self.latest.read().1.name.clone()
+    }
+
+    pub fn has_unreported_storage(&self) -> bool {
+        self.has_run.load(Ordering::Relaxed) && !self.latest.read().1.has_storage
     }
 
     /// False if it has changed hands since the gateway looked it up.

@@ -105,6 +105,7 @@ impl Workspace {
     }
 
     pub(super) fn woke(&self, link: &Link) {
+        self.has_run.store(self.isolation().is_some(), Ordering::Relaxed);
         let ended: Vec<_> = link.info.ended_by_sleep.iter().take(10).map(|line| excerpt(line, 100)).collect();
         if !ended.is_empty() {
             self.add_notice(format!(

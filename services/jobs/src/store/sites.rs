@@ -45,7 +45,8 @@ pub struct SiteLoad {
 }
 
 impl ExecutorRow {
-    /// Lower is better. A full disk counts for most, and work for more than workspaces, which are mostly idle.
+    /// Lower is better. Not being ready counts for most, then a full disk, and work for more than workspaces, which are
+    /// mostly idle.
     pub fn crowding(&self) -> f64 {
         let work = f64::from(self.facts.slots_taken) + f64::from(self.facts.queued) + f64::from(self.workspaces) / 4.0;
         let disk = match self.facts.disk_pressure() {
@@ -53,7 +54,7 @@ impl ExecutorRow {
             DiskPressure::Warning => 1.0,
             DiskPressure::Critical => 1e6,
         };
-        work / f64::from(self.facts.slots.max(1)) + disk
+        work / f64::from(self.facts.slots.max(1)) + disk + if self.facts.unready { 1e9 } else { 0.0 }
     }
 }
 
@@ -68,13 +69,13 @@ impl Store {
         let register = "INSERT INTO sites (id, fingerprint, main_folder) VALUES ($1, $2, $3)
                         ON CONFLICT (id) DO UPDATE SET main_folder = $3 WHERE sites.fingerprint = $2 AND sites.main_folder <> $3";
         sqlx::query(register).bind(site).bind(&facts.fingerprint).bind(&facts.main_folder).execute(&self.pool).await?;
-        let beat =
-            "INSERT INTO executors (id, site, facts) SELECT $3, id, $4 FROM sites WHERE id = $1 AND fingerprint = $2
-                    ON CONFLICT (id) DO UPDATE SET facts = $4, seen_at = now() WHERE executors.site = $1
+        let beat = "INSERT INTO executors (id, site, facts, unready)
+                    SELECT $3, id, $4, $5 FROM sites WHERE id = $1 AND fingerprint = $2
+                    ON CONFLICT (id) DO UPDATE SET facts = $4, unready = $5, seen_at = now() WHERE executors.site = $1
                     RETURNING (SELECT draining FROM sites WHERE id = $1)";
         let beat =
             sqlx::query_scalar(beat).bind(site).bind(&facts.fingerprint).bind(executor).bind(facts.encode_to_vec());
-        beat.fetch_optional(&self.pool).await
+        beat.bind(facts.unready).fetch_optional(&self.pool).await
     }
 
     /// False if there is no such site.

@@ -18,6 +18,7 @@ pub struct WorkspaceRow {
     pub executor: ExecutorId,
     pub epoch: i64,
     folder: String,
+    has_storage: bool,
     pub owner_name: String,
     pub readers: Vec<String>,
     pub writers: Vec<String>,
@@ -35,7 +36,7 @@ macro_rules! select_workspaces {
     ($condition:literal) => {
         concat!(
             "SELECT id, owner, host_seat, name, profile, site, executor, epoch, description, last_used_at, report,
-                    folder, owner_name, readers, writers,
+                    folder, has_storage, owner_name, readers, writers,
                     greatest(extract(epoch FROM now() - last_used_at), 0)::bigint AS idle_seconds,
                     (SELECT draining FROM sites WHERE sites.id = site) AS draining,
                     (SELECT main_folder FROM sites WHERE sites.id = site) AS main_folder
@@ -58,6 +59,7 @@ impl WorkspaceRow {
             profile: self.profile.clone(),
             host_seat: self.host_seat,
             folder: self.folder.clone(),
+            has_storage: self.has_storage,
             readers: self.readers.clone(),
             writers: self.writers.clone(),
         }
@@ -127,6 +129,15 @@ impl Store {
         Ok(())
     }
 
+    pub async fn mark_stored(&self, site: &SiteId, ids: &[WorkspaceId]) -> sqlx::Result<()> {
+        if !ids.is_empty() {
+            let sql = "UPDATE workspaces SET has_storage = true WHERE id = ANY(ARRAY(
+                           SELECT id FROM workspaces WHERE site = $1 AND id = ANY($2) FOR NO KEY UPDATE SKIP LOCKED))";
+            sqlx::query(sql).bind(site).bind(ids).execute(&self.pool).await?;
+        }
+        Ok(())
+    }
+
     pub async fn describe_workspace(&self, id: WorkspaceId, description: &str) -> sqlx::Result<()> {
         let sql = "UPDATE workspaces SET description = $2 WHERE id = $1";
         sqlx::query(sql).bind(id).bind(comparable(description)).execute(&self.pool).await.map(drop)
@@ -165,16 +176,18 @@ impl Store {
         Ok(Census { living, deleted })
     }
 
-    /// Gives the sibling that holds the fewest workspaces as many of `movable` as evens the two out.
+    /// Gives the ready sibling that holds the fewest workspaces as many of `movable` as evens the two out, or all of
+    /// them if their holder is not ready.
     pub async fn share_out(&self, site: &SiteId, from: ExecutorId, movable: &[WorkspaceId]) -> sqlx::Result<()> {
         let sql = "WITH held AS (
-                       SELECT e.id, (SELECT count(*) FROM workspaces w
+                       SELECT e.id, unready, (SELECT count(*) FROM workspaces w
                                      WHERE w.site = $1 AND w.executor = e.id AND w.deleted_at IS NULL) AS count
                        FROM executors e WHERE e.site = $1),
-                   heir AS (SELECT id, count FROM held WHERE id <> $2 ORDER BY count LIMIT 1)
+                   heir AS (SELECT id, count FROM held WHERE id <> $2 AND NOT unready ORDER BY count LIMIT 1)
                    UPDATE workspaces SET executor = (SELECT id FROM heir), epoch = next_epoch(epoch) WHERE id = ANY(ARRAY(
                        SELECT id FROM workspaces WHERE site = $1 AND executor = $2 AND id = ANY($3) AND deleted_at IS NULL
-                       LIMIT greatest(((SELECT count FROM held WHERE id = $2) - (SELECT count FROM heir)) / 2, 0)
+                       LIMIT greatest((SELECT CASE WHEN unready THEN own.count ELSE (own.count - heir.count) / 2 END
+                                       FROM held own, heir WHERE own.id = $2), 0)
                        FOR NO KEY UPDATE SKIP LOCKED))";
         sqlx::query(sql).bind(site).bind(from).bind(movable).execute(&self.pool).await.map(drop)
     }

@@ -48,7 +48,7 @@ impl Isolation for Containers {
     }
 
     async fn has_storage(&self, workspace: &Workspace) -> bool {
-        self.layout(workspace).has(Note::HasVolumes) || self.hosts_folder(workspace).is_some()
+        self.has_storage_of_its_own(workspace) || self.hosts_folder(workspace).is_some()
     }
 
     async fn has_lost_storage(&self, workspace: &Workspace) -> bool {
@@ -57,7 +57,7 @@ impl Isolation for Containers {
         for volume in layout.volumes() {
             is_lost |= async { self.engine().await?.has_volume(&volume).await }.await.is_ok_and(|is_there| !is_there);
         }
-        is_lost && layout.has(Note::HasVolumes)
+        is_lost && self.has_storage_of_its_own(workspace)
     }
 
     async fn keep_report(&self, workspace: &Workspace, report: &WorkspaceReport) {

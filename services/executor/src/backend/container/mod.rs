@@ -86,10 +86,16 @@ impl Containers {
             .then(|| self.settings.main_folder())
     }
 
+    fn has_storage_of_its_own(&self, workspace: &Workspace) -> bool {
+        workspace.has_storage || self.layout(workspace).has(Note::HasVolumes)
+    }
+
     async fn storage(&self, engine: &Engine, Berth { workspace, purpose, .. }: Berth<'_>) -> Result<Storage<'_>> {
         let (layout, folder) = (self.layout(workspace), self.hosts_folder(workspace));
-        let (is_new, [files, home]) =
-            (!layout.has(Note::HasVolumes) || *purpose == Purpose::Replacement { even_empty: true }, layout.volumes());
+        let (is_new, [files, home]) = (
+            !self.has_storage_of_its_own(workspace) || *purpose == Purpose::Replacement { even_empty: true },
+            layout.volumes(),
+        );
         let lost =
             |what: &str| format!("{what} is gone; restore it, or call devbox_recreate with force to begin empty");
         for volume in [&files, &home] {

@@ -51,15 +51,15 @@ pub enum Use<'a> {
     Workspace {
         claim: &'a str,
         purpose: &'a Purpose,
-        /// Where the claim is in use already. Most volumes can be on only one node.
-        node: Option<String>,
+        /// Another pod has the claim, so this one must go to that node even if it is cordoned.
+        joins_another: bool,
     },
     Throwaway,
     /// It tries these addresses, and exits.
     Canary(Vec<String>),
 }
 
-pub fn pod(settings: &Settings, profile: &Profile, metadata: Value, usage: &Use) -> Value {
+pub fn pod(settings: &Settings, profile: &Profile, mut metadata: Value, usage: &Use) -> Value {
     let (uid, gid) = profile.user_ids().unwrap_or_default();
     let (user, runner_state) = (format!("{uid}:{gid}"), format!("{STATE}/runner"));
     let in_memory = |name: &str, bytes: u64| json!({ "name": name, "emptyDir": { "medium": "Memory", "sizeLimit": bytes.to_string() } });
@@ -83,8 +83,10 @@ pub fn pod(settings: &Settings, profile: &Profile, metadata: Value, usage: &Use)
         "runAsNonRoot": true, "runAsUser": uid, "runAsGroup": gid, "seccompProfile": { "type": "RuntimeDefault" },
     });
     let mut affinity = Value::Null;
+    let mut tolerations = Vec::from_iter(profile.pod.tolerations.iter().map(|toleration| json!(toleration)));
+    let mut resources = resources(profile);
     match usage {
-        Use::Workspace { claim, purpose, node } => {
+        Use::Workspace { claim, purpose, joins_another } => {
             let is_read_only = matches!(purpose, Purpose::ReadOnly(_));
             let part = |part: &str, path: &str| json!({ "name": "claim", "subPath": part, "mountPath": path, "readOnly": is_read_only });
             volumes.push(json!({ "name": "claim", "persistentVolumeClaim": { "claimName": claim } }));
@@ -98,11 +100,13 @@ pub fn pod(settings: &Settings, profile: &Profile, metadata: Value, usage: &Use)
             command.extend(matches!(purpose, Purpose::Replacement { .. }).then_some("--set-up-again"));
             // The default policy would change the mode of every file at every start.
             (security["fsGroup"], security["fsGroupChangePolicy"]) = (gid.into(), "OnRootMismatch".into());
-            if let Some(node) = node {
-                let terms =
-                    json!([{ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [node] }] }]);
-                affinity = json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } } });
-            }
+            // Most volumes can be on only one node. The first pod, which matches the term itself, may go anywhere.
+            let siblings = json!({ "matchLabels": { WORKSPACE_LABEL: metadata["labels"][WORKSPACE_LABEL] } });
+            let terms = json!([{ "labelSelector": siblings, "topologyKey": "kubernetes.io/hostname" }]);
+            affinity = json!({ "podAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": terms } });
+            tolerations.extend(
+                joins_another.then(|| json!({ "key": "node.kubernetes.io/unschedulable", "operator": "Exists" })),
+            );
         }
         Use::Throwaway => {
             volumes.extend([in_memory("workdir", profile.scratch()), in_memory("state", 4 << 20)]);
@@ -111,12 +115,17 @@ pub fn pod(settings: &Settings, profile: &Profile, metadata: Value, usage: &Use)
         Use::Canary(addresses) => {
             command = [RUNNER, "pod", "reaches"].into_iter().chain(addresses.iter().map(String::as_str)).collect();
             image = settings.runner_image.as_ref();
+            // It should find room where a sandbox would not.
+            resources = json!({
+                "limits": { "memory": "192Mi", "cpu": "250m", "ephemeral-storage": "32Mi" },
+                "requests": { "memory": "32Mi", "cpu": "10m", "ephemeral-storage": "32Mi" },
+            });
         }
     }
     let container = |name: &str, image: Option<&String>, command: Value, mounts: Vec<Value>, is_writable: bool| {
         json!({
             "name": name, "image": image, "imagePullPolicy": "IfNotPresent", "command": command, "workingDir": "/",
-            "volumeMounts": mounts, "resources": resources(profile), "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": mounts, "resources": resources, "terminationMessagePolicy": "FallbackToLogsOnError",
             "securityContext": {
                 "allowPrivilegeEscalation": false, "capabilities": { "drop": ["ALL"] }, "readOnlyRootFilesystem": !is_writable,
             },
@@ -145,9 +154,13 @@ pub fn pod(settings: &Settings, profile: &Profile, metadata: Value, usage: &Use)
         "imagePullSecrets": Vec::from_iter(settings.pull_secrets.iter().map(|name| json!({ "name": name }))),
         "runtimeClassName": profile.runtime,
         "nodeSelector": profile.pod.node_selector,
-        "tolerations": profile.pod.tolerations,
+        "tolerations": tolerations,
+        "priorityClassName": profile.pod.priority_class,
         "affinity": affinity,
     });
+    for (field, added) in [("labels", &profile.pod.labels), ("annotations", &profile.pod.annotations)] {
+        added.iter().for_each(|(name, value)| metadata[field][name] = value.as_str().into());
+    }
     json!({ "metadata": metadata, "spec": spec })
 }
 

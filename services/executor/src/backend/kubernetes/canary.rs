@@ -24,7 +24,7 @@ pub type Verdict = Option<Result<(), String>>;
 pub async fn keep_checking(pods: Arc<Pods>) {
     loop {
         let verdict = check(&pods).await.map_err(|error| {
-            format!("{error:#}. An administrator must mend that, or set TOOLYARD_KUBERNETES_NETWORK_CHECK=false")
+            format!("{error:#}. An administrator must mend that, or set TOOLYARD_KUBERNETES_NETWORK_CHECK=false (in the chart, workspaces.networkCheck)")
         });
         let before = pods.verdict.send_replace(Some(verdict.clone()));
         match verdict {
@@ -52,12 +52,19 @@ async fn check(pods: &Pods) -> Result<()> {
     }
     let unknown = "it is not known whether the cluster keeps sandboxes off its network";
     let addresses = nats_addresses(pods).await.context(unknown)?;
-    let canaries = places.iter().enumerate().map(|(index, place)| reaches(pods, place, &addresses, index == 0));
+    let mut targets = addresses.clone();
+    for other in &settings.network_check_targets {
+        let found = tokio::net::lookup_host(other).await.with_context(|| format!("{unknown}: {other} is not found"))?;
+        targets.extend(found.take(1));
+    }
+    let canaries = places.iter().enumerate().map(|(index, place)| reaches(pods, place, &targets, index == 0));
     let answers = futures::future::join_all(canaries).await;
     ensure!(
         !answers.iter().any(|answer| matches!(answer, Ok(true))),
-        "the cluster does not enforce NetworkPolicy, since a pod in the namespace {} reached NATS",
-        pods.cluster.namespace
+        "the cluster does not enforce NetworkPolicy, or the policy that denies all is missing or overridden, since a pod in \
+         the namespace {} reached NATS{}",
+        pods.cluster.namespace,
+        String::from_iter(settings.network_check_targets.iter().map(|other| format!(" or {other}")))
     );
     ensure!(nats_addresses(pods).await.is_ok_and(|now| now == addresses), "{unknown}: NATS was away during the check");
     answers.into_iter().next().transpose().map(drop).context("the canary did not run").context(unknown)

@@ -39,5 +39,10 @@ pub async fn join(cluster: &Cluster, site: &mut Site) -> Result<()> {
     );
     data_dir::write(&copy, &field("authority.pem")?)?;
     (site.fingerprint, site.authority) = (field("fingerprint")?, copy);
+    site.if_taken = Some(format!(
+        "the site {theirs} was registered with another secret {NAME} than the one now in the namespace {namespace}, so \
+         its workspaces may not be there; stop the executors, delete that secret and restore the namespace, or delete \
+         the secret and begin a new site with another TOOLYARD_SITE (in the chart, workspaces.site)"
+    ));
     Ok(())
 }

@@ -36,6 +36,10 @@ impl Isolation for Pods {
         self.verdict.borrow().clone()?.err()
     }
 
+    fn is_cleared(&self) -> bool {
+        matches!(*self.verdict.borrow(), Some(Ok(())))
+    }
+
     fn keeps_its_container(&self) -> bool {
         false
     }

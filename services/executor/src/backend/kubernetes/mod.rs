@@ -249,7 +249,7 @@ impl Backend for Pods {
             if let Purpose::ReadOnly(job) = purpose {
                 metadata["annotations"][JOB_NOTE] = job.as_str().into();
             }
-            let usage = Use::Workspace { claim: &claim, purpose, node: self.roster.node_of(id) };
+            let usage = Use::Workspace { claim: &claim, purpose, joins_another: self.roster.node_of(id).is_some() };
             Ok(blueprint::pod(&self.settings, profile, metadata, &usage))
         };
         self.bring_up(&name, Duration::MAX, make).await
