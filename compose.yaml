@@ -26,12 +26,12 @@ services:
     <<: *toolyard
     build: { context: ., dockerfile: deploy/images/toolyard.Dockerfile }
     pull_policy: missing
-    command: [compose-secrets, --site, compose, --site-dir, /site]
+    command: [compose-secrets, --site, compose, --site-dir, /site, --vm-site-dir, /vm-site]
     user: "0:0"
     cap_add: [CHOWN]
     network_mode: none
     environment: { TOOLYARD_DATA_DIR: /secrets }
-    volumes: [secrets:/secrets, site:/site]
+    volumes: [secrets:/secrets, site:/site, vm-site:/vm-site]
 
   postgres:
     image: ${POSTGRES_IMAGE:-postgres:17-alpine}
@@ -61,6 +61,7 @@ services:
       postgres: { condition: service_healthy }
       nats: { condition: service_healthy }
     environment:
+      <<: *worker-settings
       DATABASE_URL_FILE: /secrets/jobs-database-url
       NATS_URL_FILE: /secrets/jobs-nats-url
       TOOLYARD_HEALTH_LISTEN: 127.0.0.1:8101
@@ -91,7 +92,7 @@ services:
     user: "0:0"
     stop_grace_period: 30s
     depends_on: { jobs: { condition: service_healthy } }
-    environment:
+    environment: &executor-settings
       <<: *worker-settings
       TOOLYARD_DATA_DIR: /site
       NATS_URL_FILE: /site/nats-url
@@ -107,6 +108,32 @@ services:
       TOOLYARD_GITHUB_CLIENT_SECRET: ""
       TUNNEL_TOKEN: ""
     volumes: [site:/site, "${ENGINE_SOCKET:-/var/run/docker.sock}:/run/engine.sock", "./config:/config:ro,z"]
+    networks: [inside, outside]
+
+  # Workspaces in VMs; see docs/vms.md.
+  vm:
+    <<: *service
+    image: ${VM_WORKER_IMAGE:-toolyard-vm:local}
+    build:
+      context: deploy/images
+      dockerfile: vm-worker.Dockerfile
+      args: { SERVICES: "${SERVICES_IMAGE:-toolyard:local}", IMAGE_OPTIONS: "${VM_IMAGE_OPTIONS:-}" }
+    pull_policy: missing
+    profiles: [vm]
+    command: [executor]
+    # To run QEMU as a user who can read nothing of the site's, and to end it.
+    user: "0:0"
+    cap_add: [KILL, SETGID, SETUID]
+    devices: ["${KVM_DEVICE:-/dev/kvm}:/dev/kvm"]
+    working_dir: /config/vm
+    stop_grace_period: 40s
+    depends_on: { jobs: { condition: service_healthy } }
+    environment:
+      <<: *executor-settings
+      DEVBOX_RUNTIME_MODE: vm
+      TOOLYARD_SITE: vm
+      TOOLYARD_CONFIG: ""
+    volumes: [vm-site:/site, "./config:/config:ro,z"]
     networks: [inside, outside]
 
   # The operator's commands: `docker compose run --rm toolyard user list`.
@@ -144,4 +171,5 @@ volumes:
   postgres:
   gateway:
   site:
+  vm-site:
   caddy:

@@ -9,7 +9,7 @@
 set -euo pipefail
 umask 077
 
-own_volumes=(secrets gateway site)
+own_volumes=(secrets gateway site vm-site)
 
 fail() {
   echo "backup.sh: $*" >&2
@@ -50,13 +50,15 @@ unpack() {
 save() {
   [ ! -e "$folder" ] || fail "$folder exists; name a new folder"
   find_stack
+  [ -z "$(compose --profile vm ps --quiet vm)" ] ||
+    fail "a VM's disk cannot be copied while it may change; run docker compose stop vm first"
   mkdir -p "$folder/workspaces"
   # The database first, so that every workspace that it knows is among the volumes.
   compose exec -T postgres pg_dump --username toolyard --format custom toolyard > "$folder/database.dump"
   for name in "${own_volumes[@]}"; do
     pack "${project}_$name" "$folder/$name.tar.gz" --exclude=./site/log-reserve --exclude='./containers/kit' \
       --exclude='./containers/throwaway' --exclude='./containers/*/read-only' --exclude='./containers/*/awake' \
-      --exclude='./containers/*/last-seen'
+      --exclude='./containers/*/last-seen' --exclude=./vms/kit
   done
   store=$(in_volume "${project}_site" cat site/fingerprint < /dev/null)
   for volume in $(docker volume ls --quiet --filter "label=toolyard.store=$store"); do
@@ -84,6 +86,7 @@ restore() {
   done
 
   for name in "${own_volumes[@]}"; do
+    [ "$name" != vm-site ] || [ -e "$folder/$name.tar.gz" ] || continue
     unpack "${project}_$name" "$folder/$name.tar.gz"
   done
   for archive in "$folder"/workspaces/*.tar.gz; do

@@ -13,7 +13,7 @@ cd "$root"
 source deploy/prerequisites.sh
 
 plain_tiers=(unit host)
-all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes)
+all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes vm)
 
 tiers=()
 selection=()
@@ -40,16 +40,17 @@ export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
 
 # Most of a black-box test's time is spent waiting, so more of them run at once than there are cores.
 rig=()
+at_once=$(($(nproc) * 2 + 1))
 black_box() {
   [ ${#selection[@]} = 0 ] || set -- "${selection[@]}"
   cargo build --locked --workspace --bin toolyard
   cargo test --locked --workspace --test e2e --no-run
-  "${rig[@]}" cargo test --offline --workspace --test e2e -- --test-threads "$(($(nproc) * 2 + 1))" "$@"
+  "${rig[@]}" cargo test --offline --workspace --test e2e -- --test-threads "$at_once" "$@"
 }
 
 # $1 is the engine.
 with_engine() {
-  local rig=(e2e/rig/engines.sh env "TOOLYARD_E2E_BACKEND=$1")
+  local rig=("${rig[@]}" e2e/rig/engines.sh env "TOOLYARD_E2E_BACKEND=$1")
   e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
   install_missing openssl:openssl chromium:chromium
   deploy/build-runner.sh
@@ -61,6 +62,20 @@ with_cluster() {
   e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
   install_missing openssl:openssl
   deploy/build-runner.sh
+  black_box "$@"
+}
+
+with_guests() {
+  local rig=(e2e/rig/vms.sh "${CARGO_TARGET_DIR:-$root/target}/debug/toolyard")
+  "$@"
+}
+
+# An emulated guest keeps a core busy.
+in_guests() {
+  local rig=("${rig[@]}" e2e/rig/no-way-out.sh env TOOLYARD_E2E_BACKEND=vm) at_once
+  at_once=$(nproc)
+  e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
+  install_missing openssl:openssl
   black_box "$@"
 }
 
@@ -81,7 +96,8 @@ for tier in "${tiers[@]}"; do
       ;;
     containers) with_engine docker suite:: sandbox:: containers:: ;;
     podman) with_engine podman sandbox:: suite::commands suite::edits suite::workspaces containers::lifecycle --skip outlasts ;;
-    compose) with_engine docker compose:: ;;
+    compose) with_guests with_engine docker compose:: ;;
     kubernetes) with_cluster suite:: sandbox:: kubernetes:: ;;
+    vm) with_guests in_guests suite:: sandbox:: vm:: ;;
   esac
 done

@@ -23,7 +23,7 @@ config: ""
 configFiles: {}
 
 # Empty: the chart makes one at the first install, and keeps it. Its keys are token, secret-key, postgres-password,
-# and nats-USER-password for gateway, jobs, site and operator.
+# and nats-USER-password for gateway, jobs, site and operator, and for vm if that is enabled.
 existingSecret: ""
 
 gateway:
@@ -82,6 +82,28 @@ workspaces:
   # A ResourceQuota's `hard`, such as { pods: 200, requests.storage: 2Ti }.
   quota: {}
 
+# One worker for VM workspaces, as a site of its own. Its VMs end with its pod, and their files are kept.
+vm:
+  enabled: false
+  # Built from deploy/images/vm-worker.Dockerfile.
+  image: ""
+  # The site's id. It cannot be changed later.
+  site: vm
+  # The text of its own toolyard.toml, which can have only VM profiles.
+  config: ""
+  # The resource under which a device plugin offers /dev/kvm. Empty: ask for none, and allow emulation in `config`.
+  kvmResource: devices.kubevirt.io/kvm
+  # The id of the group that has /dev/kvm on the nodes, unless anyone may open it.
+  kvmGroups: []
+  storage: 200Gi
+  storageClass: ""
+  # Its VMs together get nine tenths of the memory limit.
+  resources:
+    requests: { cpu: "2" }
+    limits: { memory: 16Gi }
+  nodeSelector: {}
+  tolerations: []
+
 postgres:
   # One instance with no backups, for a trial.
   bundled: true
@@ -107,7 +129,7 @@ nats:
     requests: { cpu: 50m, memory: 64Mi }
   nodeSelector: {}
   tolerations: []
-  # A secret whose keys gateway, jobs, site and operator are the NATS_URLs to use instead.
+  # A secret whose keys gateway, jobs, site, operator and, if that is enabled, vm are the NATS_URLs to use instead.
   urlsSecret: ""
   # Those servers' port, for the network policy.
   port: 4222

@@ -9,6 +9,7 @@ mod jobs;
 mod latency;
 mod pods;
 mod scale;
+mod vm;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -45,6 +46,9 @@ async fn main() -> ExitCode {
     }
     if names == ["pods"] {
         pods::run(&mut report).await;
+    }
+    if names == ["vm"] {
+        vm::run(&mut report).await;
     }
     assert!(report.targets > 0, "no benchmark has such a name");
     println!("\n{} of {} targets met", report.targets - report.missed, report.targets);

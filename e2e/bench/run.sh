@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds Toolyard for release and measures it. Arguments name the benchmarks; with none, all run but
-# `containers` and `pods`, which need root and run alone.
+# `containers`, `pods` and `vm`, which need root and run alone.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cd "$root"
@@ -22,5 +22,8 @@ if [ "$*" = pods ]; then
   deploy/build-runner.sh --release
   install_missing openssl:openssl
   exec env TOOLYARD_E2E_PROFILE=release e2e/rig/cluster.sh env TOOLYARD_E2E_BACKEND=kubernetes "$bench" pods
+fi
+if [ "$*" = vm ]; then
+  exec e2e/rig/vms.sh "${bench%/examples/*}/toolyard" e2e/rig/no-way-out.sh env TOOLYARD_E2E_BACKEND=vm "$bench" vm
 fi
 exec "$bench" "$@"

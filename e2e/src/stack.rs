@@ -116,6 +116,7 @@ impl Drop for Folder {
             let _ = namespace.attempt("delete pods --all --grace-period=1 --wait=false", "");
             let _ = namespace.attempt(&format!("delete namespace {} --wait=false", namespace.0), "");
         }
+        self.qemus().into_iter().for_each(|qemu| signal(qemu, Signal::SIGKILL));
         for runner in self.runners_in("") {
             signal(runner, Signal::SIGSTOP);
             descendants(runner).into_iter().chain([runner]).for_each(|pid| signal(pid, Signal::SIGKILL));
@@ -143,10 +144,13 @@ impl Server {
     /// The same, with a `toolyard.toml`.
     pub async fn configured(toml: &str, settings: Settings<'_>) -> Self {
         let (folder, engine) = (Folder::default(), Engine::of_suite());
-        fs::write(folder.join("toolyard.toml"), toml).unwrap();
+        let needs_profile = crate::is_on_vm() && !toml.contains("[profiles.vm]");
+        let profile = needs_profile.then(|| format!("\n[profiles.vm]\n{}\nmemory = '1gb'", crate::SMALL_VM));
+        fs::write(folder.join("toolyard.toml"), toml.to_owned() + &profile.unwrap_or_default()).unwrap();
+        let in_vms = if crate::is_on_vm() { crate::vm_settings() } else { Vec::new() };
         let in_pods = if crate::is_on_kubernetes() { folder.make_namespace() } else { Vec::new() };
         let in_pods = in_pods.iter().map(|(name, value)| (*name, value.as_str()));
-        let backend: Vec<_> = engine.iter().flat_map(Engine::settings).chain(in_pods).collect();
+        let backend: Vec<_> = engine.iter().flat_map(Engine::settings).chain(in_pods).chain(in_vms).collect();
         Self::start_in(folder, &[&backend, settings].concat(), |_| {}).await
     }
 

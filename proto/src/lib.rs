@@ -1,6 +1,7 @@
 //! What the services say to one another: the protobuf messages, the subjects that carry them, and typed ids.
 
 mod ids;
+pub mod serial;
 pub mod subjects;
 
 use std::sync::LazyLock;
@@ -18,6 +19,12 @@ pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
 /// The most log that one [`v1::LogPiece`] carries.
 pub const MAX_LOG_PIECE_BYTES: usize = 256 << 10;
+
+/// The most of a stream's end that is kept once it is past its cap.
+pub const MAX_LOG_TAIL_BYTES: usize = 1 << 20;
+
+/// The most that a [`v1::HeldJob`] takes, and that a survey's jobs take together.
+pub const MAX_HELD_JOB_BYTES: usize = 512 << 10;
 
 /// The most JSON that a checkpoint holds.
 pub const MAX_TASK_STATE_BYTES: usize = 65536;
@@ -117,6 +124,12 @@ impl v1::ToolCall {
 impl v1::Principal {
     pub fn is_operator(&self) -> bool {
         self.id.parse().is_ok_and(|id: OwnerId| id == OwnerId::operator())
+    }
+}
+
+impl v1::CommandSpec {
+    pub fn wants_root(&self) -> bool {
+        matches!(self.user.as_str(), "root" | "0")
     }
 }
 

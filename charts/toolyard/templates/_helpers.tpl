@@ -38,7 +38,7 @@ labels:
   {{- include "toolyard.selector" . | nindent 2 }}
 {{- end }}
 
-{{/* What every pod has. It takes (list $ USER_ID). */}}
+{{/* What every pod has. It takes (list $ USER_ID), or (list $ GROUP_IDS USER_ID). */}}
 {{- define "toolyard.pod" -}}
 enableServiceLinks: false
 securityContext:
@@ -46,6 +46,9 @@ securityContext:
   runAsUser: {{ last . }}
   runAsGroup: {{ last . }}
   fsGroup: {{ last . }}
+  {{- if eq (len .) 3 }}
+  supplementalGroups: {{ index . 1 | toJson }}
+  {{- end }}
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: { type: RuntimeDefault }
 {{- with (first .).Values.imagePullSecrets }}
@@ -81,7 +84,7 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* It takes (list $ VARIABLE USER), where USER is gateway, jobs, site or operator. */}}
+{{/* It takes (list $ VARIABLE USER), where USER is gateway, jobs, site, vm or operator. */}}
 {{- define "toolyard.natsUrl" -}}
 {{- $root := index . 0 }}{{ $variable := index . 1 }}{{ $user := index . 2 -}}
 {{- if or $root.Values.nats.urlsSecret (not $root.Values.nats.bundled) -}}
@@ -89,7 +92,7 @@ securityContext:
 {{- else -}}
 {{ include "toolyard.fromSecret" (list (printf "%s_PASSWORD" $variable) (include "toolyard.secret" $root) (printf "nats-%s-password" $user)) }}
 - name: {{ $variable }}
-  value: nats://{{ $user }}{{ if eq $user "site" }}-{{ $root.Values.workspaces.site }}{{ end }}:$({{ $variable }}_PASSWORD)@{{ include "toolyard.name" $root }}-nats:4222
+  value: nats://{{ with get (dict "site" $root.Values.workspaces.site "vm" $root.Values.vm.site) $user }}site-{{ . }}{{ else }}{{ $user }}{{ end }}:$({{ $variable }}_PASSWORD)@{{ include "toolyard.name" $root }}-nats:4222
 {{- end }}
 {{- end }}
 

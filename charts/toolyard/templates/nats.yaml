@@ -1,6 +1,13 @@
 {{- if .Values.nats.bundled }}
 {{- $which := list . "nats" }}
-{{- $users := .Files.Get "files/nats-users.conf" | replace "SITE_ID" .Values.workspaces.site }}
+{{- $users := .Files.Get "files/nats-users.conf" }}
+{{- $names := list "gateway" "jobs" "operator" "site" }}
+{{- if .Values.vm.enabled }}
+{{- $site := regexFind ".*SITE_ID.*\n" $users }}
+{{- $users = replace $site (print $site ($site | replace "SITE_ID" .Values.vm.site | replace "SITE_PASSWORD" "VM_PASSWORD")) $users }}
+{{- $names = append $names "vm" }}
+{{- end }}
+{{- $users = replace "SITE_ID" .Values.workspaces.site $users }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -45,7 +52,7 @@ spec:
           {{- include "toolyard.confined" . | nindent 10 }}
           resources: {{ toJson .Values.nats.resources }}
           env:
-            {{- range list "gateway" "jobs" "operator" "site" }}
+            {{- range $names }}
             {{- include "toolyard.fromSecret" (list (upper .) (include "toolyard.secret" $) (printf "nats-%s-password" .)) | nindent 12 }}
             {{- /* Unquoted, NATS would read a password that begins with a digit as a number. */}}
             - { name: {{ upper . }}_PASSWORD, value: '"$({{ upper . }})"' }

@@ -1,7 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
 {{- $pods := dict }}
-{{- range list "gateway" "jobs" "executor" "migrate" "test" "tunnel" "postgres" "nats" }}
+{{- range list "gateway" "jobs" "executor" "vm" "migrate" "test" "tunnel" "postgres" "nats" }}
 {{- $_ := set $pods . (dict "podSelector" (dict "matchLabels" (include "toolyard.selector" (list $ .) | fromYaml))) }}
 {{- end }}
 
@@ -36,11 +36,14 @@
 {{- if .Values.cloudflareTunnel.enabled }}
 {{- $_ := set $rules "tunnel" (dict "egress" (list $gateway $https $cloudflare)) }}
 {{- end }}
+{{- if .Values.vm.enabled }}
+{{- $_ := set $rules "vm" (dict "ingress" $metrics "egress" (concat (list $nats $https (dict "ports" (list (dict "port" 80)))) $more)) }}
+{{- end }}
 {{- if .Values.postgres.bundled }}
 {{- $_ := set $rules "postgres" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.migrate) "ports" (list (dict "port" 5432))))) }}
 {{- end }}
 {{- if .Values.nats.bundled }}
-{{- $_ := set $rules "nats" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.executor $pods.test) "ports" (list (dict "port" 4222))))) }}
+{{- $_ := set $rules "nats" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.executor $pods.vm $pods.test) "ports" (list (dict "port" 4222))))) }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

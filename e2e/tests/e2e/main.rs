@@ -9,6 +9,7 @@ mod identity;
 mod kubernetes;
 mod sandbox;
 mod suite;
+mod vm;
 
 /// A shell line that waits until the test creates the file `go`.
 const UNTIL_GO: &str = "for i in $(seq 2400); do [ -e go ] && break; sleep 0.05; done";

@@ -53,6 +53,7 @@ codes! {
     ProgramNotAllowed "PROGRAM_NOT_ALLOWED" "The program is not on the allowlist.",
     UserNotAvailable "USER_NOT_AVAILABLE" "The workspace cannot run commands as that user.",
     IsolationUnavailable "ISOLATION_UNAVAILABLE" "The confinement or the sandbox cannot be had, so nothing was run.",
+    ResourcesUnavailable "PROFILE_RESOURCES_UNAVAILABLE" "The worker has too little memory free for the profile's VM. Nothing was allocated or run.",
     UnknownLanguage "UNKNOWN_LANGUAGE" "No worker online has that language.",
     InvalidArchive "INVALID_ARCHIVE" "The archive is damaged, or has an entry that is not allowed. Nothing was unpacked.",
     GithubFailed "GITHUB_FAILED" "There is no GitHub login to copy, or GitHub did not accept it.",

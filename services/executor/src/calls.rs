@@ -12,12 +12,18 @@ use toolyard_common::telemetry;
 use toolyard_proto::v1::{Fault, ToolCall, ToolResult};
 use tracing::Instrument;
 
-use crate::link::{Link, traced};
-use crate::workspace::{Dock, Setback, Workspace, not_held};
+use crate::link::{Link, in_time, traced};
+use crate::workspace::{Dock, Setback, Workspace, not_held, oversized};
 use crate::{Worker, code, foreground, github, lifecycle, status};
 
 /// Well within the time after which the runner would take the call for expired.
 pub const WAIT_FOR_A_START: Duration = Duration::from_secs(20);
+
+/// Bounds a file tool where the detach time does not.
+const LONGEST_FILE_CALL: Duration = Duration::from_hours(1);
+
+/// The longest listing has fewer.
+const MAX_VALUES_IN_A_RESULT: usize = 500_000;
 
 /// A cancel can overtake its call, whose body may still be streaming in.
 const KEEP_AN_EARLY_CANCEL: Duration = Duration::from_secs(60);
@@ -177,9 +183,34 @@ async fn forward(worker: &Worker, workspace: &Workspace, call: &ToolCall) -> Res
         let patience_ms =
             call.patience().map(|patience| toolyard_proto::millis(patience.saturating_sub(began.elapsed())));
         let call = ToolCall { hold: Some(workspace.hold.clone()), patience_ms, ..call.clone() };
-        traced("file tool", call, async |request| link.client().call(request).await).await
+        // Escaped as JSON, a character can take six bytes.
+        let chars = worker.settings.max_transfer_chars.max(worker.settings.max_text_output_chars).max(4_000_000);
+        let (mut client, may_take) = (link.client_for(chars.saturating_mul(6)), call.may_wait(LONGEST_FILE_CALL));
+        in_time(may_take, traced("file tool", call, async |request| client.call(request).await)).await
     };
-    send_once(workspace, &workspace.main, send).await
+    let result: ToolResult = send_once(workspace, &workspace.main, send).await?;
+    if count_values(&result.data) > MAX_VALUES_IN_A_RESULT {
+        return Err(oversized().into());
+    }
+    Ok(result)
+}
+
+/// About how many values some JSON has. Each costs its reader tens of bytes, however short it is.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut rest) = (0, json);
+    loop {
+        let outside = memchr::memchr(b'"', rest).unwrap_or(rest.len());
+        count += rest[..outside].iter().filter(|byte| b",[{".contains(byte)).count();
+        rest = rest.get(outside + 1..).unwrap_or_default();
+        loop {
+            let Some(end) = memchr::memchr2(b'"', b'\\', rest) else { return count };
+            let is_escape = rest[end] == b'\\';
+            rest = rest.get(end + 1 + usize::from(is_escape)..).unwrap_or_default();
+            if !is_escape {
+                break;
+            }
+        }
+    }
 }
 
 /// Sends a request to the runner, and again only if the runner has said that it did nothing.

@@ -9,24 +9,31 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use futures::future::OptionFuture;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use toolyard_catalog::{Code, Failure};
+use toolyard_catalog::{Code, Failure, excerpt};
 use toolyard_common::bus::BusError;
 use toolyard_common::lifecycle::Backoff;
 use toolyard_common::telemetry::traces::Span;
 use toolyard_proto::v1::*;
-use toolyard_proto::{JobId, millis, unix_ms};
+use toolyard_proto::{JobId, MAX_LOG_PIECE_BYTES, MAX_LOG_TAIL_BYTES, millis, unix_ms};
 
 use crate::Worker;
 use crate::admission::{Lane, Permit};
 use crate::backend::Purpose;
-use crate::link::{Link, traced};
+use crate::link::{Link, in_time, traced};
 use crate::workspace::{Dock, Workspace};
 
 /// A job that ends within this time needs only one report.
 const FIRST_REPORT_WITHIN: Duration = Duration::from_millis(200);
 const READ_WAIT: Duration = Duration::from_secs(30);
+
+/// A runner hands over less than a full piece at most five times a second, and a lying one gains nothing by more.
+const LEAST_BETWEEN_READS: Duration = Duration::from_millis(50);
+
+/// After this, with no more of its log arriving, a sandbox that has not ended a job is stopped.
+const OBEY_A_CANCEL_WITHIN: Duration = Duration::from_secs(30);
 
 /// Failures to reach the runner before a job that has not started fails with the cause.
 const LINK_ATTEMPTS: u32 = 3;
@@ -40,6 +47,8 @@ pub struct Tracking {
     /// The furthest phase that has been heard of.
     phase: watch::Sender<JobPhase>,
     in_touch: AtomicBool,
+    /// It was first heard of from the runner.
+    pub was_found: AtomicBool,
 }
 
 impl Tracking {
@@ -87,6 +96,7 @@ impl Tracked {
             done,
             phase: watch::Sender::default(),
             in_touch: AtomicBool::new(false),
+            was_found: AtomicBool::new(false),
         });
         tracked.insert(id.clone(), tracking.clone());
         Some(Self { workspace: workspace.clone(), id: id.clone(), tracking, since: Instant::now() })
@@ -96,6 +106,10 @@ impl Tracked {
     pub async fn complete(&self, outcome: &mut Outcome) {
         self.workspace.explain(&self.tracking.dock, self.since, outcome).await;
         outcome.notices.truncate(3);
+        outcome.background_pids.truncate(1000);
+        for text in outcome.notices.iter_mut().chain([&mut outcome.error, &mut outcome.error_code]) {
+            *text = excerpt(text, 4000);
+        }
         outcome.notices.extend(self.workspace.passage.as_ref().and_then(|passage| passage.refusals_since(self.since)));
         outcome.notices.extend(self.workspace.take_notices());
     }
@@ -121,8 +135,15 @@ pub fn notice(worker: &Arc<Worker>, workspace: &Arc<Workspace>, notice: &JobNoti
     {
         tracked.tracking.learn(notice.phase());
         let lane = if notice.interactive { Lane::Interactive } else { Lane::Background };
-        Follower { worker: worker.clone(), tracked, class: notice.resource_class(), promoted: None, permit: None }
-            .spawn(lane);
+        Follower {
+            worker: worker.clone(),
+            tracked,
+            class: notice.resource_class(),
+            promoted: None,
+            permit: None,
+            obey_by: None,
+        }
+        .spawn(lane);
     }
 }
 
@@ -131,7 +152,7 @@ pub fn running(worker: &Arc<Worker>, tracked: Tracked, job: HeldJob, permit: Opt
     let tracking = tracked.tracking.clone();
     tracking.learn(JobPhase::Running);
     let class = job.spec.as_ref().map(CommandSpec::resource_class).unwrap_or_default();
-    Follower { worker: worker.clone(), tracked, class, promoted: job.promoted.then_some(job), permit }
+    Follower { worker: worker.clone(), tracked, class, promoted: job.promoted.then_some(job), permit, obey_by: None }
         .spawn(Lane::Background);
     tracking
 }
@@ -143,6 +164,8 @@ struct Follower {
     /// Until the job service has registered it.
     promoted: Option<HeldJob>,
     permit: Option<Permit>,
+    /// Once it has been cancelled. An outage that is not the runner's doing clears this.
+    obey_by: Option<tokio::time::Instant>,
 }
 
 /// Something failed; begin again at the claim.
@@ -211,7 +234,7 @@ impl Follower {
                 }
                 Err(failure) => {
                     tracking.in_touch.store(false, Ordering::Relaxed);
-                    link_failures += 1;
+                    (link_failures, self.obey_by) = (link_failures + 1, None);
                     if link_failures >= LINK_ATTEMPTS { self.fail_unstarted(failure).await } else { Err(Again) }
                 }
             };
@@ -228,7 +251,7 @@ impl Follower {
 
     async fn attempt(&mut self, link: &Link) -> Result<(), Again> {
         let start_by = unix_ms() + millis(self.worker.settings.lease / 2);
-        let (mut progress, startable) = self.claim(&link.info).await?;
+        let (mut progress, startable) = self.claim(&link.info).await.inspect_err(|_| self.obey_by = None)?;
         let (tracking, began) = (self.tracked.tracking.clone(), Instant::now());
         tracking.learn(progress.phase());
         let mut if_unknown = match (tracking.phase(), startable) {
@@ -240,8 +263,15 @@ impl Follower {
         loop {
             tracking.learn(progress.phase());
             let phase = tracking.phase();
+            let pace = tokio::time::Instant::now() + LEAST_BETWEEN_READS;
+            if phase > JobPhase::Running && self.tracked.workspace.isolation().is_some() {
+                self.obey_by.get_or_insert(pace + OBEY_A_CANCEL_WITHIN);
+            }
+            if self.obey_by.is_some_and(|time| time < pace) {
+                return self.end_by_force().await;
+            }
             if phase > JobPhase::Running && !std::mem::replace(&mut has_cancelled, true) {
-                self.check(link, link.client().cancel(self.request()).await)?;
+                self.check(link, in_time(Duration::ZERO, link.client().cancel(self.request())).await)?;
             }
             // Nobody wants the log of a job that has ended without us, but its real end is worth a note.
             let offsets =
@@ -249,6 +279,7 @@ impl Follower {
             let read = tokio::select! {
                 read = self.read(link, offsets, wait) => read?,
                 () = tracking.passes(phase) => continue,
+                Some(()) = OptionFuture::from(self.obey_by.map(tokio::time::sleep_until)) => continue,
             };
             let mut read = read.unwrap_or_else(|| ReadReply {
                 outcome: Some(if_unknown.take().unwrap_or_else(record_lost)),
@@ -256,6 +287,8 @@ impl Follower {
             });
             let has_ended = read.outcome.is_some();
             let has_output = [&read.stdout, &read.stderr].into_iter().flatten().any(|piece| !piece.data.is_empty());
+            let cap = self.worker.settings.log_cap_bytes();
+            [&mut read.stdout, &mut read.stderr].into_iter().flatten().for_each(|piece| keep_within(piece, cap));
             if let Some(outcome) = &mut read.outcome {
                 self.tracked.complete(outcome).await;
                 self.permit = None;
@@ -264,13 +297,30 @@ impl Follower {
                 self.permit = self.permit.take().map(Permit::into_background);
             }
             if has_ended || has_output || wait == FIRST_REPORT_WITHIN {
-                progress = self.report(read).await?;
+                progress = self.report(read).await.inspect_err(|_| self.obey_by = None)?;
             }
             if has_ended && progress.phase() == JobPhase::Ended {
-                return self.check(link, link.client().forget(self.request()).await).map(drop);
+                return self.check(link, in_time(Duration::ZERO, link.client().forget(self.request())).await).map(drop);
+            }
+            let is_catching_up =
+                |(before, now): (u64, u64)| now.min(cap).saturating_sub(before) >= MAX_LOG_PIECE_BYTES as u64;
+            if offsets.into_iter().zip([progress.stdout_offset, progress.stderr_offset]).any(is_catching_up) {
+                self.obey_by = None;
+            } else {
+                tokio::time::sleep_until(pace).await;
             }
             wait = READ_WAIT;
         }
+    }
+
+    async fn end_by_force(&mut self) -> Result<(), Again> {
+        let Tracked { workspace, id, tracking, .. } = &self.tracked;
+        tracing::warn!(workspace = %workspace.id, job = %id, "the runner does not end a cancelled job; stopping it");
+        workspace.stop_berth(&tracking.dock.purpose).await;
+        let message = "The workspace's runner did not end the job when told to, so the workspace was stopped with all that \
+                       ran in it. Its files are kept.";
+        let outcome = Some(Failure::new(Code::Interrupted, message).outcome(Ending::Interrupted));
+        self.report(ReadReply { outcome, ..ReadReply::default() }).await.map(drop)
     }
 
     /// The job's progress, and its command if it may be started.
@@ -309,7 +359,8 @@ impl Follower {
         let span = Span::within("start job", &spec.traceparent);
         span.set("toolyard.job_id", &job_id);
         let request = StartRequest { epoch, job_id, spec: Some(spec), deadline_unix_ms };
-        let started = span.around(traced("job", request, async |request| link.client().start(request).await)).await;
+        let start = traced("job", request, async |request| link.client().start(request).await);
+        let started = span.around(in_time(Duration::ZERO, start)).await;
         self.check(link, started).map(|_| None)
     }
 
@@ -321,11 +372,8 @@ impl Follower {
         wait: Duration,
     ) -> Result<Option<ReadReply>, Again> {
         let JobRequest { epoch, job_id } = self.request();
-        match link
-            .client()
-            .read(ReadRequest { epoch, job_id, stdout_offset, stderr_offset, wait_ms: millis(wait) })
-            .await
-        {
+        let request = ReadRequest { epoch, job_id, stdout_offset, stderr_offset, wait_ms: millis(wait) };
+        match in_time(wait, link.client_for(MAX_LOG_PIECE_BYTES as u64 * 2).read(request)).await {
             Err(status) if status.code() == tonic::Code::NotFound => Ok(None),
             answer => self.check(link, answer).map(Some),
         }
@@ -375,6 +423,15 @@ impl Follower {
             self.worker.sync_wanted.notify_one();
         }
         Again
+    }
+}
+
+/// Whatever a runner says, a stream's head ends at the cap, and its tail is short. A piece past that moves the tail.
+fn keep_within(piece: &mut LogPiece, cap: u64) {
+    let head = if piece.gap_end > piece.gap_start { piece.gap_start } else { piece.offset };
+    let tail = if piece.gap_end > piece.gap_start { piece.offset.saturating_sub(piece.gap_end) } else { 0 };
+    if head > cap || tail > MAX_LOG_TAIL_BYTES as u64 {
+        (piece.gap_start, piece.gap_end) = (head.min(cap), piece.offset);
     }
 }
 

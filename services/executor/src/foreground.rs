@@ -11,13 +11,13 @@ use toolyard_catalog::command_result::{self, Promotion};
 use toolyard_catalog::{Code, Failure, Reply, command};
 use toolyard_common::bus::BusError;
 use toolyard_proto::v1::{CommandSpec, CreateJobRequest, JobRequest, OutputShape, RunReply, RunRequest, ToolCall};
-use toolyard_proto::{JobId, millis};
+use toolyard_proto::{JobId, MAX_HELD_JOB_BYTES, millis};
 
 use crate::Worker;
 use crate::admission::Lane;
 use crate::calls::{Unanswered, send_once};
 use crate::follow::{self, Tracked};
-use crate::link::{Link, traced};
+use crate::link::{Link, in_time, traced};
 use crate::workspace::Workspace;
 
 /// How long the reply waits for the job service to commit the job, and then again for a finished command's log.
@@ -37,9 +37,9 @@ pub async fn run(
     if worker.draining.load(Ordering::Relaxed) && !spec.read_only {
         return Err(command::site_draining(&worker.site.id).into());
     }
-    worker.allow_command(workspace, &spec).await?;
     let (id, owner) = (call.job_id().map_err(Failure::from)?, call.owner().map_err(Failure::from)?);
     let spec = CommandSpec { owner: owner.to_string(), ..spec };
+    worker.allow_command(workspace, &spec).await?;
     let arrived = Instant::now();
     let patience = call.patience().unwrap_or(Duration::MAX);
     let queue_limit = worker.settings.foreground_queue_timeout.unwrap_or(Duration::MAX);
@@ -122,12 +122,20 @@ async fn run_until_answered(
     cancelled: &CancellationToken,
 ) -> Result<tonic::Response<RunReply>, tonic::Status> {
     let cancel = JobRequest { epoch: request.epoch, job_id: request.job_id.clone() };
-    let mut running = std::pin::pin!(traced("command", request, async |request| link.client().run(request).await));
+    let mut client = link.client_for(request.shape.unwrap_or_default().max_chars * 8 + MAX_HELD_JOB_BYTES as u64);
+    let may_run = request.spec.as_ref().map(|spec| spec.timeout_seconds).filter(|seconds| *seconds > 0);
+    let may_run = may_run.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
+    let may_take = request.patience_ms.map_or(may_run, Duration::from_millis).min(may_run);
+    let mut running =
+        std::pin::pin!(in_time(may_take, traced("command", request, async |request| client.run(request).await)));
     if let Some(answer) = cancelled.run_until_cancelled(&mut running).await {
         return answer;
     }
-    link.client().cancel(cancel).await?;
-    running.await
+    let cancelling = async {
+        link.client().cancel(cancel).await?;
+        running.await
+    };
+    in_time(Duration::ZERO, cancelling).await
 }
 
 async fn leave_queued(

@@ -41,6 +41,7 @@ use toolyard_proto::{ExecutorId, SiteId, WorkspaceId};
 
 use crate::admission::{Admission, Capacity};
 use crate::backend::Backends;
+pub use crate::backend::vm::{Hypervisor, Recipe};
 use crate::calls::Calls;
 use crate::code::Pools;
 use crate::disk::Disk;

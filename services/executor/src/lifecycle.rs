@@ -172,7 +172,13 @@ async fn end_work(workspace: &Workspace, force: bool) -> Result<Vec<String>, Fai
         tracking.done.run_until_cancelled(tell_the_runner).await;
         tracking.done.cancelled().await;
     };
-    match tokio::time::timeout(WAIT_FOR_CANCELS, join_all(work.iter().map(cancel))).await {
+    let mut confirmed = tokio::time::timeout(WAIT_FOR_CANCELS, join_all(work.iter().map(cancel))).await;
+    if confirmed.is_err() && workspace.isolation().is_some() {
+        workspace.stop_by_force().await;
+        let ends = join_all(work.iter().map(|(_, tracking)| tracking.done.cancelled()));
+        confirmed = tokio::time::timeout(WAIT_FOR_CANCELS, ends).await;
+    }
+    match confirmed {
         Ok(_) => Ok(ids),
         Err(_) => busy("They were told to stop, but their end is not confirmed. Try again shortly."),
     }

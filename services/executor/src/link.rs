@@ -11,15 +11,44 @@ use toolyard_catalog::excerpt;
 use toolyard_common::telemetry::traces;
 use toolyard_proto::v1::runner_client::RunnerClient;
 use toolyard_proto::v1::{AttachRequest, CommandSpec, OutputShape, RunRequest, RunnerConfig, RunnerInfo};
-use toolyard_proto::{CONNECTION_WINDOW_BYTES, CallId, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, TIMING_HEADER, unix_ms};
+use toolyard_proto::{
+    CONNECTION_WINDOW_BYTES, CallId, MAX_MESSAGE_BYTES, OwnerId, STREAM_WINDOW_BYTES, TIMING_HEADER, unix_ms,
+};
 
 use crate::backend::ByteStream;
+
+/// What any answer may take. Those that can be larger say by how much.
+const SMALL_REPLY_BYTES: usize = 64 << 10;
+
+/// How long past the time that a request may take its answer is still waited for.
+const OVERTIME: Duration = Duration::from_mins(1);
+
+/// The one connection that a stream can carry.
+pub async fn channel(stream: impl ByteStream + 'static) -> Result<Channel, Status> {
+    let mut stream = Some(TokioIo::new(stream));
+    let once = tower::service_fn(move |_| std::future::ready(stream.take().ok_or("the link is closed")));
+    let endpoint = Endpoint::from_static("http://runner")
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        // A connection across a network can die without a word.
+        .http2_keep_alive_interval(Duration::from_secs(10))
+        .keep_alive_timeout(Duration::from_secs(30));
+    endpoint.connect_with_connector(once).await.map_err(|error| Status::unavailable(error.to_string()))
+}
+
+/// Gives up on a request well after the time that it may take.
+pub async fn in_time<T>(may_take: Duration, request: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+    let answer = tokio::time::timeout(may_take.saturating_add(OVERTIME), request).await;
+    answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("the runner did not answer")))
+}
 
 pub struct Link {
     client: RunnerClient<Channel>,
     pub epoch: u64,
     pub info: RunnerInfo,
     pub opened: Instant,
+    /// Whose workspace it was when the runner was started or found.
+    pub owner: Option<OwnerId>,
     /// Cancelled when the connection ends, and when this is dropped.
     pub closed: CancellationToken,
     _closer: DropGuard,
@@ -36,23 +65,14 @@ impl Link {
         // The connection owns the stream, so the guard in here is dropped exactly when the connection ends.
         let closed = parent.child_token();
         let guard = closed.clone().drop_guard();
-        let mut stream = Some(TokioIo::new(InspectReader::new(stream, move |_| _ = &guard)));
-        let once =
-            tower::service_fn(move |_| std::future::ready(stream.take().ok_or("the link to the runner is closed")));
-        let endpoint = Endpoint::from_static("http://runner")
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-            // A connection across a network can die without a word.
-            .http2_keep_alive_interval(Duration::from_secs(10))
-            .keep_alive_timeout(Duration::from_secs(30));
-        let channel =
-            endpoint.connect_with_connector(once).await.map_err(|error| Status::unavailable(error.to_string()))?;
-        let client = RunnerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let channel = channel(InspectReader::new(stream, move |_| _ = &guard)).await?;
+        let client = RunnerClient::new(channel).max_decoding_message_size(SMALL_REPLY_BYTES);
         let mut link = Self {
             client,
             epoch,
             info: RunnerInfo::default(),
             opened: Instant::now(),
+            owner: None,
             _closer: closed.clone().drop_guard(),
             closed,
         };
@@ -62,11 +82,17 @@ impl Link {
 
     pub async fn configure(&self, config: RunnerConfig) -> Result<RunnerInfo, Status> {
         let request = AttachRequest { epoch: self.epoch, config: Some(config) };
-        Ok(self.client().max_decoding_message_size(16 << 10).attach(request).await?.into_inner())
+        Ok(self.client().attach(request).await?.into_inner())
     }
 
     pub fn client(&self) -> RunnerClient<Channel> {
         self.client.clone()
+    }
+
+    /// For a request whose answer has up to that much of a payload.
+    pub fn client_for(&self, payload_bytes: u64) -> RunnerClient<Channel> {
+        let bytes = usize::try_from(payload_bytes).unwrap_or(usize::MAX).saturating_add(SMALL_REPLY_BYTES);
+        self.client().max_decoding_message_size(bytes.min(MAX_MESSAGE_BYTES))
     }
 
     /// For a command of the executor's own, which never becomes a job.

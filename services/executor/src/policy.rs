@@ -8,6 +8,7 @@ use toolyard_common::settings::{Backend, Settings};
 use toolyard_proto::v1::CommandSpec;
 
 use crate::Worker;
+use crate::backend::Isolation;
 use crate::workspace::Workspace;
 
 const DEFAULT_ALLOWLIST: &[&str] =
@@ -64,6 +65,7 @@ impl Worker {
     pub async fn allow_command(&self, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
         self.policy.allow_program(workspace, spec)?;
         workspace.check_isolation()?;
+        allow_user(workspace, spec)?;
         let main_folder = self.settings.main_folder();
         if !spec.main_folder.is_empty()
             && main_folder != Path::new(&spec.main_folder)
@@ -81,6 +83,16 @@ impl Worker {
         }
         Ok(())
     }
+}
+
+/// A guest was let into one workspace, and not into all that are in its VM.
+fn allow_user(workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
+    let is_guests = !spec.owner.is_empty() && spec.owner != workspace.owner().to_string();
+    if is_guests && spec.wants_root() && workspace.isolation().is_some_and(Isolation::root_reaches_neighbours) {
+        let message = "Only its owner can be root in a workspace that is in a VM. Leave `user` out, or ask them.";
+        return Err(Failure::new(Code::NotPermitted, message));
+    }
+    Ok(())
 }
 
 fn names<'a>(programs: impl Iterator<Item = &'a str>) -> Vec<String> {

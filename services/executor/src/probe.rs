@@ -219,7 +219,7 @@ impl Worker {
             };
             let (spec, shape) = (&spec, OutputShape { keep: Keep::Head.into(), max_chars: 32_000, max_lines: 0 });
             let send = |link: Arc<Link>| async move {
-                link.client().max_decoding_message_size(1 << 20).run(link.probe(spec.clone(), shape)).await
+                link.client_for(shape.max_chars * 8).run(link.probe(spec.clone(), shape)).await
             };
             let reply = match workspace.isolation() {
                 Some(_) => {

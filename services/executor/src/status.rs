@@ -99,7 +99,7 @@ pub async fn workspace_status(worker: &Worker, workspace: &Workspace) -> Result<
     });
     let state = match (workspace.isolation(), data["running"] == true) {
         (None, _) => format!("is ready in {path}. {NO_ISOLATION}"),
-        (Some(_), true) => format!("is ready in {path}, in a container of its own."),
+        (Some(isolation), true) => format!("is ready in {path}, in {}.", isolation.place()),
         (Some(_), false) => format!("is asleep. The next call wakes it, with its files in {path}."),
     };
     let mut reply = Reply::new(format!("The workspace {:?} {state}", workspace.name()), data);

@@ -12,7 +12,7 @@ use toolyard_proto::v1::{CommandSpec, OutputShape, RunReply, TreeReport, TreeReq
 use crate::Worker;
 use crate::backend::{Backend, Runtime, Sandbox};
 use crate::egress::Passage;
-use crate::link::{Link, traced};
+use crate::link::{Link, in_time, traced};
 
 /// Only one executor ever attaches.
 const EPOCH: u64 = 1;
@@ -52,8 +52,7 @@ impl Throwaway {
 
     pub async fn run(&self, spec: CommandSpec, shape: OutputShape) -> Result<RunReply, Failure> {
         let limit = Duration::from_secs(spec.timeout_seconds.into()) + OVERTIME;
-        let most = usize::try_from(shape.max_chars * 8).unwrap_or(usize::MAX).saturating_add(64 << 10);
-        let mut client = self.link.client().max_decoding_message_size(most);
+        let mut client = self.link.client_for(shape.max_chars * 8);
         let run = traced("command", self.link.probe(spec, shape), async |request| client.run(request).await);
         let sent = Instant::now();
         if let Ok(reply) = tokio::time::timeout(limit, run).await.map_err(|_| lost())? {
@@ -76,7 +75,8 @@ impl Link {
             target: None,
             data: archive.slice(start..archive.len().min(start + PIECE_BYTES)),
         });
-        let report = self.client().put_tree(futures::stream::iter(std::iter::once(first).chain(rest))).await;
+        let pieces = futures::stream::iter(std::iter::once(first).chain(rest));
+        let report = in_time(Duration::from_mins(10), self.client().put_tree(pieces)).await;
         checked(report.map_err(|_| lost())?.into_inner()).map(drop)
     }
 

@@ -12,6 +12,7 @@ use toolyard_catalog::command::site_draining;
 use toolyard_catalog::{Code, Failure, Scope, access, excerpt, nearest};
 use toolyard_common::bus::{BusError, Request};
 use toolyard_common::lifecycle::Backoff;
+use toolyard_common::settings::Backend;
 use toolyard_proto::subjects::Executor;
 use toolyard_proto::v1::place_request::Target;
 use toolyard_proto::v1::{Empty, PlaceRequest, Placement, Principal};
@@ -78,7 +79,16 @@ impl Service {
     ) -> Result<WorkspaceRow> {
         let (owner, wanted) = (caller.id.parse()?, Wanted { caller, profile, site });
         let suits = |executor: &ExecutorRow| wanted.profile_at(executor).is_some() && !executor.draining;
-        let mut best = self.best_executor(suits).await?;
+        // Or a team that adds a VM worker would find some of its people in containers and others in VMs.
+        let (usual, usual_profile) = self.settings.profiles().swap_remove(0);
+        let mut best = None;
+        if profile.is_none() && usual_profile.backend != Backend::Host {
+            best =
+                self.best_executor(|executor| suits(executor) && wanted.profile_at(executor) == Some(&usual)).await?;
+        }
+        if best.is_none() {
+            best = self.best_executor(suits).await?;
+        }
         // Only an absent worker is waited for: a caller whom those online refuse is told so at once.
         if best.is_none() && self.living_executors(|executor| wanted.offers(executor).count() > 0).await?.is_empty() {
             best = self.await_executor(suits).await?;

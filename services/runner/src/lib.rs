@@ -4,6 +4,7 @@
 mod commands;
 mod files;
 mod gate;
+pub mod guest;
 pub mod pod;
 mod sandbox;
 mod service;
@@ -51,6 +52,11 @@ pub struct Options {
 
 /// Serves until retired, or left with no work and no executor.
 pub fn run(options: Options) -> Result<()> {
+    run_and_announce(options, || Ok(()))
+}
+
+/// Calls `announce` once the start can no longer fail for a reason of the image's.
+fn run_and_announce(options: Options, announce: impl FnOnce() -> std::io::Result<()>) -> Result<()> {
     // Both must come before there is a second thread.
     if options.no_network {
         sys::leave_network().context("cannot leave the network, which needs user namespaces")?;
@@ -59,6 +65,7 @@ pub fn run(options: Options) -> Result<()> {
     sys::become_runner().context("cannot detach from the executor")?;
     let state_dir = &options.state_dir;
     let state = StateDir::open(state_dir).with_context(|| format!("cannot use {}", state_dir.display()))?;
+    announce()?;
     // One thread does all but the file tools: a hand-over between threads would cost more than most calls.
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     if sandbox.is_some() {

@@ -1,5 +1,6 @@
 //! The gRPC service: checks each request at the gate and hands it on.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use futures::stream::BoxStream;
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -15,7 +17,7 @@ use tonic::{Request, Response, Status, Streaming};
 use toolyard_catalog::{Failure, Reply, Tool};
 use toolyard_proto::v1::runner_server::Runner;
 use toolyard_proto::v1::*;
-use toolyard_proto::{JobId, TIMING_HEADER, unix_ms};
+use toolyard_proto::{JobId, MAX_HELD_JOB_BYTES, TIMING_HEADER, unix_ms};
 
 use crate::commands::{self, Commands};
 use crate::gate::{self, Attachment, Gate};
@@ -45,7 +47,7 @@ impl Service {
         let commands = Commands::recover(&state, work.clone(), memory).await.context("cannot read the job records")?;
         let info = RunnerInfo {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            build: sandbox.as_ref().map_or(build, |sandbox| sandbox.build.clone()),
+            build: sandbox.as_ref().and_then(|sandbox| sandbox.build.clone()).unwrap_or(build),
             store_id: state.store_id()?,
             instance: uuid::Uuid::new_v4().to_string(),
             pid: std::process::id(),
@@ -145,9 +147,13 @@ impl Runner for Service {
         Ok(Response::new(RunnerInfo { shell, user, ended_by_sleep, is_set_up, ..self.info.clone() }))
     }
 
-    async fn survey(&self, request: Request<Fenced>) -> Answer<HeldJobs> {
-        self.admit(request.get_ref().epoch)?;
-        Ok(Response::new(HeldJobs { jobs: self.commands.jobs() }))
+    async fn survey(&self, request: Request<SurveyRequest>) -> Answer<HeldJobs> {
+        let SurveyRequest { epoch, followed } = request.into_inner();
+        self.admit(epoch)?;
+        let (followed, mut room) = (HashSet::<String>::from_iter(followed), MAX_HELD_JOB_BYTES);
+        let jobs = self.commands.jobs().into_iter().filter(|job| !followed.contains(&job.id));
+        let fits = |job: &HeldJob| room.checked_sub(job.encoded_len() + 4).map(|left| room = left).is_some();
+        Ok(Response::new(HeldJobs { jobs: jobs.filter(fits).map(|job| job.encode_to_vec().into()).collect() }))
     }
 
     async fn call(&self, request: Request<ToolCall>) -> Answer<ToolResult> {
@@ -241,6 +247,9 @@ impl Runner for Service {
             let script = self.work.spawn(async move {
                 let reply = commands.run(id, request, attachment).await.unwrap_or_default();
                 if reply.outcome.as_ref().is_some_and(|outcome| outcome.exit_code == Some(0)) {
+                    // Or a machine that stops now could keep the mark and lose what was installed.
+                    let folder = state.path().to_owned();
+                    let _ = tokio::task::spawn_blocking(move || sys::sync_disk_of(&folder)).await;
                     state.mark_set_up();
                 }
                 reply

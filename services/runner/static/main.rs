@@ -3,13 +3,13 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use toolyard_runner::{Options, pod};
+use toolyard_runner::{Options, guest, pod};
 
 fn main() -> ExitCode {
-    let done = if std::env::args_os().nth(1).is_some_and(|first| first == "pod") {
-        pod::run(pod::Errand::parse_from(std::env::args_os().skip(1)))
-    } else {
-        toolyard_runner::run(Options::parse()).map(|()| ExitCode::SUCCESS)
+    let done = match std::env::args_os().nth(1).unwrap_or_default().to_str() {
+        Some("pod") => pod::run(pod::Errand::parse_from(std::env::args_os().skip(1))),
+        Some("guest") => guest::run(guest::Role::parse_from(std::env::args_os().skip(1))),
+        _ => toolyard_runner::run(Options::parse()).map(|()| ExitCode::SUCCESS),
     };
     done.unwrap_or_else(|error| {
         eprintln!("{error:#}");

@@ -22,13 +22,19 @@ pub struct Options {
     site_dir: PathBuf,
     #[arg(long)]
     site: SiteId,
+    /// The same for the VM worker, whose site is `vm`
+    #[arg(long)]
+    vm_site_dir: Option<PathBuf>,
 }
 
-pub fn write_secrets(Options { site_dir, site }: &Options) -> Result<()> {
+pub fn write_secrets(Options { site_dir, site, vm_site_dir }: &Options) -> Result<()> {
     let settings = Settings::load()?;
-    let (folder, site) = (&settings.data_dir, nats_users::site_user(site));
+    let (folder, mut sites) = (&settings.data_dir, vec![(site_dir, nats_users::site_user(site))]);
+    if let Some(site_dir) = vm_site_dir {
+        sites.push((site_dir, nats_users::site_user(&"vm".parse()?)));
+    }
     let users = NatsUsers::update(&settings, |users| {
-        users.add(&site);
+        sites.iter().for_each(|(_, user)| users.add(user));
         Ok(())
     })?;
     let password = data_dir::read_or_create(&folder.join("postgres-password"), data_dir::random_secret)?;
@@ -45,7 +51,9 @@ pub fn write_secrets(Options { site_dir, site }: &Options) -> Result<()> {
         )?;
     }
     give(folder.join("operator-nats-url"), 0, users.url(OPERATOR, NATS).expose())?;
-    give(site_dir.join("nats-url"), 0, users.url(&site, NATS).expose())?;
-    sys::set_access(site_dir, 0, 0o700)?;
+    for (site_dir, user) in sites {
+        give(site_dir.join("nats-url"), 0, users.url(&user, NATS).expose())?;
+        sys::set_access(site_dir, 0, 0o700)?;
+    }
     Ok(sys::set_access(folder, 0, 0o711)?)
 }

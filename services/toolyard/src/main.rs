@@ -74,6 +74,9 @@ enum Command {
     /// List, prune and transfer workspaces
     #[command(subcommand)]
     Workspace(operator::workspaces::WorkspaceCommand),
+    /// Build base images, and look after this worker's VMs
+    #[command(subcommand)]
+    Vm(operator::vms::VmCommand),
     /// Write the users and permissions for a NATS of your own, and print each service's NATS_URL
     NatsUsers {
         /// NATS as the services reach it, such as tls://nats.example.com:4222
@@ -109,6 +112,9 @@ fn main() -> ExitCode {
         Command::Migrate => with_settings(roles::migrate),
         Command::Site(command) => operate(command, operator::sites::run),
         Command::Workspace(command) => operate(command, operator::workspaces::run),
+        Command::Vm(command) => with_settings(async |settings, stop| {
+            stop.run_until_cancelled(operator::vms::run(settings, command)).await.context("interrupted")?
+        }),
         Command::Token(command) => operate(command, operator::team::token),
         Command::User(command) => operate(command, operator::team::user),
         Command::Key(command) => operate(command, operator::team::key),

@@ -38,6 +38,7 @@ pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()>
         Backend::Container if settings.host_workspace_path.is_some() => format!("{folder}, in a container"),
         Backend::Container => "in a container".to_owned(),
         Backend::Kubernetes => "in a pod".to_owned(),
+        Backend::Vm => "in a VM".to_owned(),
     };
     let banner = format!("{}The default workspace is {place}.\n", connect::banner(&settings, &listening));
     let Some(server) = stop.run_until_cancelled(Server::start(settings, ownership, listening)).await.transpose()?

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use toolyard_e2e::{Client, Engine, Folder, WORKSPACE_IMAGE, binary, eventually, free_port, repository};
+use toolyard_e2e::{Client, Engine, Folder, SMALL_VM, WORKSPACE_IMAGE, binary, eventually, free_port, repository};
 
 use crate::identity::rig::assert_contains;
 use crate::suite::run_sdk;
@@ -73,7 +73,7 @@ impl Stack {
         let fingerprint = self.attempt(
             "docker run --rm --network none -v toolyard_site:/site toolyard-test/debian cat /site/site/fingerprint",
         );
-        let _ = self.attempt("docker-compose --profile tls down --volumes --timeout 1");
+        let _ = self.attempt("docker-compose --profile tls --profile vm down --volumes --timeout 1");
         fingerprint.iter().for_each(|fingerprint| self.engine.remove_site(fingerprint));
     }
 }
@@ -100,6 +100,32 @@ async fn assert_files_are_there(client: &Client, names: &[&str]) {
             .await;
         assert_eq!(answer.stdout(), format!("{name}\nhome\n"));
     }
+}
+
+/// Its guests are emulated, and /dev/null stands in for the device.
+async fn a_vm_worker_can_be_added(stack: &Stack, client: &Client) {
+    let script = repository().join("e2e/rig/vm-worker-image.sh");
+    stack.run(&format!("'{}' toolyard-test/vm-worker '{}'", script.display(), binary().display()));
+    fs::create_dir(stack.folder.join("config/vm")).unwrap();
+    fs::write(stack.folder.join("config/vm/toolyard.toml"), format!("[profiles.vm]\n{SMALL_VM}\nmemory = '512mb'"))
+        .unwrap();
+    stack.run("printf '%s\\n' VM_WORKER_IMAGE=toolyard-test/vm-worker KVM_DEVICE=/dev/null >> .env");
+    stack.run("docker-compose --profile vm up --detach --wait");
+    client.await_workers(2).await;
+    for (name, profile, mode) in [("usual", None, "docker"), ("guest", Some("vm"), "vm")] {
+        client.ok("devbox_workspace", json!({ "action": "create", "name": name, "profile": profile })).await;
+        assert_has!(client.ok("devbox_status", json!({ "workspace": name })).await.data(), { "mode": mode });
+    }
+    client.ok("devbox_exec", json!({ "workspace": "guest", "command": "echo kept > file" })).await;
+    assert_contains(&stack.run("docker-compose exec -T vm toolyard vm list"), "running");
+    stack.run("docker top toolyard-vm-1 -o pid,uid,comm | grep '65534 *qemu'");
+    stack.run("docker-compose restart vm");
+    client.await_workers(2).await;
+    let kept = client.ok("devbox_exec", json!({ "workspace": "guest", "command": "cat file" })).await;
+    assert_eq!(kept.stdout(), "kept\n");
+    let backup = format!("{} save with-vms", repository().join("deploy/backup.sh").display());
+    assert_contains(&stack.attempt(&backup).unwrap_err(), "stop vm first");
+    stack.run("docker-compose stop vm");
 }
 
 #[tokio::test]
@@ -191,6 +217,8 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     assert_has!(ann.logs(&jobs[0]).await, { "stdout": "began\nonce\n" });
     assert_eq!(ann.sh("printf $API").await, "toolyard.placeholder.api.key");
     assert_contains(&operator.sh("git -C python-task-* log --oneline").await, "Add mean");
+
+    a_vm_worker_can_be_added(&stack, &ann).await;
 
     // The tunnel needs Cloudflare, so it is only rendered.
     assert_contains(

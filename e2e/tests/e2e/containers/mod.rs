@@ -2,7 +2,7 @@
 
 mod credentials;
 mod egress;
-mod forge;
+pub mod forge;
 mod languages;
 mod lifecycle;
 mod sites;

@@ -75,6 +75,29 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
 }
 
 #[test]
+fn a_vm_worker_has_a_site_and_a_nats_user_of_its_own_and_meets_the_restricted_standard() {
+    let values = json!({ "vm": { "enabled": true, "image": "vm-worker", "kvmGroups": [36], "config": "# its own" } });
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&render(&values).unwrap()).unwrap();
+    let mut worker = find(&objects, "StatefulSet", "t-toolyard-vm").clone();
+    let pod = &worker["spec"]["template"]["spec"];
+    assert_has!(pod["containers"][0]["resources"]["limits"], { "devices.kubevirt.io/kvm": 1, "memory": "16Gi" });
+    assert_has!(pod["securityContext"], { "supplementalGroups": [36], "runAsUser": 10001 });
+    assert_contains(&pod.to_string(), "nats://site-vm:$(NATS_URL_PASSWORD)@");
+    assert_has!(find(&objects, "ConfigMap", "t-toolyard-vm")["data"], { "toolyard.toml": "# its own" });
+    let users = find(&objects, "ConfigMap", "t-toolyard-nats")["data"]["users.conf"].as_str().unwrap();
+    assert_contains(users, r#""site-vm","password":$VM_PASSWORD,"permissions":{"publish":["site.vm.>"]"#);
+    assert_contains(users, r#""site-kubernetes","password":$SITE_PASSWORD"#);
+
+    let labels = json!({ "pod-security.kubernetes.io/warn": "restricted" });
+    let namespace =
+        json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": "for-vms", "labels": labels } });
+    attempt("kubectl", &["apply", "--filename", "-"], &namespace.to_string()).unwrap();
+    worker["metadata"]["namespace"] = "for-vms".into();
+    attempt("kubectl", &["create", "--dry-run=server", "--warnings-as-errors", "--filename", "-"], &worker.to_string())
+        .unwrap();
+}
+
+#[test]
 fn wrong_values_are_refused_with_their_cause() {
     for (values, cause) in [
         (json!({ "gatewya": {} }), "gatewya"),
@@ -82,6 +105,7 @@ fn wrong_values_are_refused_with_their_cause() {
         (json!({ "publicUrl": "toolyard.example.com" }), "publicUrl"),
         (json!({ "postgres": { "bundled": false } }), "postgres.urlSecret"),
         (json!({ "nats": { "bundled": false } }), "nats.urlsSecret"),
+        (json!({ "vm": { "enabled": true } }), "set vm.image"),
         (json!({ "ingress": { "enabled": true } }), "needs publicUrl"),
         (json!({ "settings": { "TOOLYARD_OIDC_CLIENT_SECRET": "s" } }), "belongs in a secret"),
         (json!({ "settings": { "ENABLE_HOST_EXEC": true } }), "set by the chart"),

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::process::Command;
 
-use toolyard_e2e::{Client, Engine, Folder, Process, Server, WORKSPACE_IMAGE, clients_folder, repository};
+use toolyard_e2e::{Client, Engine, Folder, Process, Server, clients_folder, repository};
 
 /// Runs one client to its end, over HTTP to `server` or else over stdio.
 pub async fn run_sdk(folder: &Folder, server: Option<&Client>, sdk: &str, mode: &str) {
@@ -21,12 +21,12 @@ pub async fn run_sdk(folder: &Folder, server: Option<&Client>, sdk: &str, mode: 
 }
 
 async fn with_each_sdk(mode: &str) {
-    let code = if Engine::of_suite().is_some() || toolyard_e2e::is_on_kubernetes() {
-        format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'")
+    let server = if Engine::of_suite().is_some() || toolyard_e2e::is_on_kubernetes() || toolyard_e2e::is_on_vm() {
+        crate::sandbox::with_python("").await
     } else {
-        "code.sandbox = { backend = 'host', network = 'open' }\nlanguages.python.run = 'python3 main.py'".to_owned()
+        let code = "code.sandbox = { backend = 'host', network = 'open' }\nlanguages.python.run = 'python3 main.py'";
+        Server::configured(code, &[]).await
     };
-    let server = Server::configured(&code, &[]).await;
     for sdk in ["python", "typescript", "typescript2"] {
         run_sdk(&server.folder, Some(&server.client), sdk, mode).await;
     }

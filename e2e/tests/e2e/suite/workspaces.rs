@@ -142,7 +142,7 @@ async fn status_gives_cached_versions_and_starts_no_process() {
     client.ok("devbox_stop", json!({})).await;
     assert_has!(client.ok("devbox_status", json!({})).await.data(), { "versions": status.data()["versions"] });
     toolyard_e2e::until("the stopped runner to be gone, and no other started", async || {
-        server.folder.runners().is_empty()
+        server.folder.runners().is_empty() && server.folder.qemus().is_empty()
     })
     .await;
 }

@@ -107,9 +107,10 @@ impl Language {
 }
 
 impl Settings {
-    /// `None` if this worker runs no code. That is so with only host profiles, unless `[code.sandbox]` says where.
+    /// `None` if this worker runs no code. That is so with only host and VM profiles, unless `[code.sandbox]` says where.
     pub fn code_sandbox(&self) -> Option<Profile> {
-        let backend = self.profiles().iter().map(|(_, profile)| profile.backend).find(|one| *one != Backend::Host);
+        let runs_images = |backend: &Backend| matches!(backend, Backend::Container | Backend::Kubernetes);
+        let backend = self.profiles().iter().map(|(_, profile)| profile.backend).find(runs_images);
         let own = self.file.code.sandbox.clone().or_else(|| backend.map(Profile::on))?;
         Some(own.over(SHIPPED.code.sandbox.as_ref()?))
             .filter(|sandbox| sandbox.backend != Backend::Host || self.host_exec)
@@ -119,6 +120,12 @@ impl Settings {
         let mut languages = SHIPPED.languages.clone();
         languages.extend(self.file.languages.iter().map(|(name, own)| (name.clone(), own.clone().completed(name))));
         languages.retain(|_, language| language.enabled != Some(false));
+        // The shipped images are for containers.
+        if self.file.code.sandbox.as_ref().is_some_and(|sandbox| sandbox.backend == Backend::Vm) {
+            for (name, language) in &mut languages {
+                language.image = self.file.languages.get(name).and_then(|own| own.image.clone());
+            }
+        }
         languages
     }
 }

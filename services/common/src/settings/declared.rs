@@ -223,7 +223,7 @@ settings! {
         /// The site's id. Unset: made from the host name at the first start and kept in the data directory.
         "TOOLYARD_SITE" = "" => site: Option<SiteId> = optional(site);
         /// The back end of the default profile when `toolyard.toml` names none: `host`, `docker` (also spelt `podman`
-        /// and `container`) or `kubernetes`. `auto` is `host`.
+        /// and `container`), `kubernetes` or `vm`. `auto` is `host`.
         "DEVBOX_RUNTIME_MODE" = "auto" => runtime_mode: Backend = choice(&[
             ("auto", Backend::Host),
             ("host", Backend::Host),
@@ -231,6 +231,7 @@ settings! {
             ("podman", Backend::Container),
             ("container", Backend::Container),
             ("kubernetes", Backend::Kubernetes),
+            ("vm", Backend::Vm),
         ]);
         /// The folder of the `default` workspace. Unset: `workspace` in the data directory.
         "HOST_WORKSPACE_PATH" = "" => host_workspace_path: Option<PathBuf> = optional(path);
@@ -274,7 +275,7 @@ settings! {
         "TOOLYARD_EGRESS_ALLOW" = "" => egress_allow: Vec<Allowed> = list(str::parse);
         /// A sandboxed workspace that has been idle this long sleeps. A profile's `sleep_after` overrides it.
         "TOOLYARD_SLEEP_AFTER" = "30m" => sleep_after: Duration = span(1..=3650 * DAY);
-        /// The static runner that is put into containers. Unset: `toolyard-runner` beside this program.
+        /// The static runner that is put into containers and VMs. Unset: `toolyard-runner` beside this program.
         "TOOLYARD_RUNNER_BIN" = "" => runner_bin: Option<PathBuf> = optional(file);
     }
     "Kubernetes" {
@@ -293,6 +294,18 @@ settings! {
         "TOOLYARD_KUBERNETES_NETWORK_CHECK" = "true" => network_check: bool = flag;
         /// Other HOST:PORT that the canary must fail to reach. Name one that has no policy of its own to keep it out.
         "TOOLYARD_KUBERNETES_NETWORK_CHECK_TARGETS" = "" => network_check_targets: Vec<String> = list(text);
+    }
+    "VMs" {
+        /// The folder of base images, which sites can share. Unset: `vms/images` in the data directory.
+        "TOOLYARD_VM_IMAGES" = "" => vm_images: Option<PathBuf> = optional(path);
+        /// The memory of all of a site's running VMs together. Unset: nine tenths of what the worker may use.
+        "TOOLYARD_VM_MEMORY" = "" => vm_memory: Option<u64> = optional(any_size);
+        /// The id of the user that QEMU runs as if the worker is root.
+        "TOOLYARD_VM_USER" = "65534" => vm_user: u32 = number(1..=4_294_967_294);
+        /// How long a guest may take to boot.
+        "TOOLYARD_VM_BOOT_TIMEOUT" = "2m" => vm_boot_timeout: Duration = span(1..=DAY);
+        /// Unset: `qemu-system-x86_64` on the `PATH`.
+        "TOOLYARD_QEMU_BIN" = "" => qemu_bin: Option<PathBuf> = optional(file);
     }
     "Admission (for each executor)" {
         /// Slots for commands and jobs. Unset: four for each core, and at least 8.

@@ -11,6 +11,7 @@ mod pod;
 mod profile;
 mod reference;
 mod sign_in;
+mod vm;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -29,6 +30,7 @@ pub use self::pod::Pod;
 pub use self::profile::{Backend, Profile};
 pub use self::reference::reference_page;
 pub use self::sign_in::AuthMode;
+pub use self::vm::{Vm, is_vm_image_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogFormat {

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::config_file::{SHIPPED, check_variables, limit, size, span};
 use super::network::{Addresses, Allowed, Network};
-use super::{Pod, Settings};
+use super::{Pod, Settings, Vm};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -19,17 +19,19 @@ pub enum Backend {
     #[serde(alias = "docker", alias = "podman")]
     Container,
     Kubernetes,
+    Vm,
 }
 
 impl Backend {
     /// Each has a shipped profile of its name.
-    pub(super) const ALL: [Self; 3] = [Self::Host, Self::Container, Self::Kubernetes];
+    pub(super) const ALL: [Self; 4] = [Self::Host, Self::Container, Self::Kubernetes, Self::Vm];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Host => "host",
             Self::Container => "container",
             Self::Kubernetes => "kubernetes",
+            Self::Vm => "vm",
         }
     }
 }
@@ -66,6 +68,8 @@ pub struct Profile {
 
     #[serde(default)]
     pub pod: Pod,
+    #[serde(default)]
+    pub vm: Vm,
 }
 
 impl Profile {
@@ -148,6 +152,11 @@ impl Profile {
         } else {
             ensure!(self.pod == Pod::default(), "`pod` is only for backend = \"kubernetes\"");
         }
+        if self.backend == Backend::Vm {
+            Vm::check(self)?;
+        } else {
+            ensure!(self.vm == Vm::default(), "`vm` is only for backend = \"vm\"");
+        }
         let for_workspaces = self.setup.is_some() || self.sleep_after.is_some() || self.disk_quota.is_some();
         ensure!(
             !(is_for_code && (for_workspaces || self.allow_root.is_some())),
@@ -173,7 +182,7 @@ impl Settings {
         let default = self.file.default_profile.as_deref().unwrap_or(self.runtime_mode.name());
         let mut profiles = self.file.profiles.clone();
         profiles.entry(Backend::Host.name().to_owned()).or_insert(Profile::on(Backend::Host));
-        for backend in [Backend::Container, Backend::Kubernetes] {
+        for backend in [Backend::Container, Backend::Kubernetes, Backend::Vm] {
             let shipped = backend.name();
             if default == shipped || self.runtime_mode == backend {
                 profiles.entry(shipped.to_owned()).or_insert(Profile::on(backend));

@@ -103,7 +103,7 @@ impl Host {
         let (program, _) = sys::this_program()?;
         let mut directly = Command::new(&program);
         directly.env_clear();
-        let mut ways = sys::outside_this_unit(&program).into_iter().chain([directly]);
+        let mut ways = sys::outside_this_unit(&program, None).into_iter().chain([directly]);
         let mut launched: Option<JoinHandle<_>> = None;
         let mut backoff = Backoff::up_to(Duration::from_millis(5));
         loop {
@@ -148,7 +148,7 @@ impl Backend for Host {
         None
     }
 
-    fn build(&self) -> String {
+    fn build(&self, _: &Workspace) -> String {
         self.build.clone()
     }
 

@@ -3,8 +3,11 @@
 
 mod container;
 mod host;
+mod kit;
 mod kubernetes;
+mod notes;
 mod registry;
+pub mod vm;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +18,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use toolyard_catalog::{Code, Failure, JsonObject};
 use toolyard_common::settings::{Profile, Settings};
 use toolyard_proto::v1::{Confinement, RunnerConfig, Workspace, WorkspaceReport};
-use toolyard_proto::{ExecutorId, JobId, WorkspaceId};
+use toolyard_proto::{ExecutorId, JobId, OwnerId, WorkspaceId};
 
 pub use self::registry::Backends;
 
@@ -31,6 +34,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
 #[derive(Clone, Copy)]
 pub struct Berth<'a> {
     pub workspace: &'a Workspace,
+    /// Now, whereas `workspace` is as it was when its epoch began.
+    pub owner: OwnerId,
     pub profile: &'a Profile,
     pub purpose: &'a Purpose,
 }
@@ -96,6 +101,18 @@ impl std::fmt::Display for Passing {
 
 impl std::error::Error for Passing {}
 
+/// A failure to prepare that has a code of its own.
+#[derive(Debug)]
+pub struct Refused(pub Code, pub String);
+
+impl std::fmt::Display for Refused {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.1)
+    }
+}
+
+impl std::error::Error for Refused {}
+
 #[tonic::async_trait]
 pub trait Backend: Send + Sync {
     /// As Devbox's `mode` has it.
@@ -104,8 +121,8 @@ pub trait Backend: Send + Sync {
     /// Present if a workspace is kept apart from the host and from other workspaces.
     fn isolation(&self) -> Option<&dyn Isolation>;
 
-    /// The build that new runners have. An idle runner of another is replaced.
-    fn build(&self) -> String;
+    /// The build that a new runner of the workspace would have. An idle runner of another is replaced.
+    fn build(&self, workspace: &Workspace) -> String;
 
     fn runner_config(&self, workspace: &Workspace, profile: &Profile) -> RunnerConfig;
 
@@ -146,6 +163,16 @@ pub trait Isolation: Send + Sync {
     /// False while there is a refusal, or may yet be one.
     fn is_cleared(&self) -> bool {
         true
+    }
+
+    /// Where a workspace is, for people.
+    fn place(&self) -> &'static str {
+        "a container of its own"
+    }
+
+    /// Whether root in one workspace can reach others.
+    fn root_reaches_neighbours(&self) -> bool {
+        false
     }
 
     /// Whether a workspace has the same container after sleep, and after a replacement that failed.

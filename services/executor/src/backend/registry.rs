@@ -12,6 +12,7 @@ use toolyard_proto::v1::Workspace;
 use super::container::Containers;
 use super::host::Host;
 use super::kubernetes::Pods;
+use super::vm::Vms;
 use super::{Backend, Isolation, Runtime, check_sandbox_folder};
 use crate::site::Site;
 
@@ -21,7 +22,7 @@ pub struct Backends {
     pub profile_names: Vec<String>,
     /// Where code runs.
     pub code: Option<Runtime>,
-    sandboxes: Option<Arc<dyn Backend>>,
+    sandboxes: Vec<Arc<dyn Backend>>,
     runtimes: HashMap<String, Runtime>,
     /// `DEVBOX_RUNTIME_MODE` moves the operator's default workspace off the host, as it does in Devbox.
     operators_default: Option<Runtime>,
@@ -38,12 +39,16 @@ impl Backends {
                 .transpose()
                 .with_context(|| format!("profiles.{name}.setup"))?;
         }
-        let [in_containers, in_pods] =
-            [settings::Backend::Container, settings::Backend::Kubernetes].map(|backend| profiles_on(settings, backend));
+        let [in_containers, in_pods, in_vms] =
+            [settings::Backend::Container, settings::Backend::Kubernetes, settings::Backend::Vm]
+                .map(|backend| profiles_on(settings, backend));
         ensure!(
-            in_containers.is_empty() || in_pods.is_empty(),
-            "a site is one engine or one namespace, so `container` and `kubernetes` profiles need a worker each"
+            in_containers.is_empty() && in_vms.is_empty() || in_pods.is_empty(),
+            "a site is one machine or one namespace, so `kubernetes` profiles need a worker apart from `container` and `vm` ones"
         );
+        if !in_vms.is_empty() {
+            check_sandbox_folder(settings).and_then(|()| Vms::check(settings))?;
+        }
         if !in_containers.is_empty() {
             check_sandbox_folder(settings).and_then(|()| Containers::check(settings))?;
         }
@@ -56,7 +61,9 @@ impl Backends {
     pub async fn start(settings: &Arc<Settings>, site: &mut Site, executor: ExecutorId, tasks: &Tasks) -> Result<Self> {
         let (host, uses) =
             (Arc::new(Host::new(settings.clone())?), |backend| !profiles_on(settings, backend).is_empty());
-        let sandboxes: Option<Arc<dyn Backend>> = if uses(settings::Backend::Container) {
+        let vms: Option<Arc<dyn Backend>> =
+            if uses(settings::Backend::Vm) { Some(Arc::new(Vms::start(settings.clone())?)) } else { None };
+        let containers: Option<Arc<dyn Backend>> = if uses(settings::Backend::Container) {
             Some(Arc::new(Containers::new(settings.clone(), site)?))
         } else if uses(settings::Backend::Kubernetes) {
             Some(Pods::start(settings.clone(), site, executor, tasks).await?)
@@ -66,7 +73,8 @@ impl Backends {
         let runtime = |profile: Profile| {
             let backend: Arc<dyn Backend> = match profile.backend {
                 settings::Backend::Host => host.clone(),
-                _ => sandboxes.clone()?,
+                settings::Backend::Container | settings::Backend::Kubernetes => containers.clone()?,
+                settings::Backend::Vm => vms.clone()?,
             };
             Some(Runtime { backend, profile })
         };
@@ -78,14 +86,14 @@ impl Backends {
         profile_names.retain(|name| name != on_host || !is_host_implied);
         let runtimes: HashMap<_, _> =
             profiles.into_iter().filter_map(|(name, profile)| Some((name, runtime(profile)?))).collect();
-        // A pod could not mount the folder that it has on the host.
+        // A pod or a VM could not mount the folder that it has on the host.
         let moves = is_host_implied && settings.runtime_mode == settings::Backend::Container;
         let operators_default = runtimes.get(settings.runtime_mode.name()).filter(|_| moves).cloned();
         Ok(Self {
             code: settings.code_sandbox().and_then(runtime),
             host,
             profile_names,
-            sandboxes,
+            sandboxes: containers.into_iter().chain(vms).collect(),
             runtimes,
             operators_default,
         })

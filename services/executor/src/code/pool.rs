@@ -10,7 +10,7 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use toolyard_common::settings::Language;
-use toolyard_proto::v1::{CommandSpec, Fenced, Keep, OutputShape, TreeRequest, TreeTarget};
+use toolyard_proto::v1::{CommandSpec, Keep, OutputShape, SurveyRequest, TreeRequest, TreeTarget};
 
 use crate::Worker;
 use crate::backend::Runtime;
@@ -132,7 +132,9 @@ impl Pool {
             self.ready.lock().retain(|sandbox| !sandbox.link.closed.is_cancelled());
             let links: Vec<_> =
                 self.ready.lock().iter().map(|sandbox| (sandbox.link.client(), sandbox.link.epoch)).collect();
-            let greetings = links.into_iter().map(async |(mut client, epoch)| client.survey(Fenced { epoch }).await);
+            let greetings = links
+                .into_iter()
+                .map(async |(mut client, epoch)| client.survey(SurveyRequest { epoch, followed: Vec::new() }).await);
             let _ = tokio::time::timeout(KEEP_ALIVE_EVERY, join_all(greetings)).await;
         }
     }

@@ -11,7 +11,7 @@ use toolyard_proto::v1::{CommandSpec, Ending, Keep, Outcome, OutputShape, Runner
 use toolyard_proto::{JobId, millis};
 
 use super::{Workspace, not_held};
-use crate::backend::{Berth, Loss, Passing, Purpose, Sandbox};
+use crate::backend::{Berth, Loss, Passing, Purpose, Refused, Sandbox};
 use crate::link::{Link, script_failure};
 
 const SET_UP_SECONDS: u32 = 3600;
@@ -116,6 +116,7 @@ impl Workspace {
         // The connection to a sandbox that is going can outlast its runner, and a call sent then would be lost.
         let is_going = |link: &Link| {
             self.isolation().is_some_and(|isolation| isolation.is_lost_since(&self.facts, &dock.purpose, link.opened))
+                || self.is_of_last_owner(link)
         };
         if let Some(link) = current.as_ref().filter(|link| !link.closed.is_cancelled() && !is_going(link)) {
             if let Some(passage) =
@@ -151,7 +152,7 @@ impl Workspace {
         let passage = self.passage.as_ref();
         let keys = passage.map(|passage| &passage.keys).filter(|_| !matches!(purpose, Purpose::ReadOnly(_)));
         let mut attempts = 0..40;
-        let link = loop {
+        let mut link = loop {
             if self.lost.is_cancelled() {
                 return Err(not_held());
             }
@@ -159,7 +160,12 @@ impl Workspace {
                 backend.prepare(berth),
                 futures::future::OptionFuture::from(keys.map(|keys| keys.refresh()))
             );
-            prepared.map_err(|error| self.unavailable(&format!("{error:#}")))?;
+            prepared.map_err(|error| match error.downcast_ref() {
+                Some(Refused(code, cause)) => {
+                    Failure::new(*code, format!("Nothing was run in {:?}, because {cause}.", self.name()))
+                }
+                None => self.unavailable(&format!("{error:#}")),
+            })?;
             let attach = async {
                 let stream = match backend.connect(berth).await {
                     Ok(stream) => stream,
@@ -182,6 +188,10 @@ impl Workspace {
                 }
             }
         };
+        link.owner = Some(berth.owner);
+        if self.is_of_last_owner(&link) {
+            return Err(not_held());
+        }
         keys.inspect(|keys| keys.mark_applied());
         passage.inspect(|passage| passage.serve(&link, keys.is_some()));
         if !matches!(purpose, Purpose::ReadOnly(_)) {
@@ -192,7 +202,7 @@ impl Workspace {
     }
 
     fn berth<'a>(&'a self, purpose: &'a Purpose) -> Result<Berth<'a>, Failure> {
-        Ok(Berth { workspace: &self.facts, profile: &self.runtime()?.profile, purpose })
+        Ok(Berth { workspace: &self.facts, owner: self.owner(), profile: &self.runtime()?.profile, purpose })
     }
 
     fn config(&self, purpose: &Purpose) -> Result<RunnerConfig, Failure> {
@@ -281,7 +291,7 @@ impl Workspace {
         self.unavailable("its runner did not answer; try again")
     }
 
-    pub(super) async fn stop_berth(&self, purpose: &Purpose) {
+    pub async fn stop_berth(&self, purpose: &Purpose) {
         if let (Ok(runtime), Ok(berth)) = (self.runtime(), self.berth(purpose)) {
             runtime.backend.stop(berth).await;
         }

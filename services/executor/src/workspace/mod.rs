@@ -19,6 +19,7 @@ pub use self::linking::{Dock, read_script};
 use self::sleep::Activity;
 pub use self::watch::watch;
 use crate::Worker;
+use crate::backend::vm::EMULATION_SLOWDOWN;
 use crate::backend::{Isolation, Purpose, Runtime};
 use crate::egress::Passage;
 use crate::follow::Tracking;
@@ -78,6 +79,8 @@ impl Workspace {
             .zip(worker.egress.as_ref())
             .map(|(runtime, egress)| Passage::new(egress, &runtime.profile, Some(hold.clone())));
         passage.iter().for_each(|passage| passage.set_tenant(&facts.owner, &facts.name));
+        let slowdown =
+            if sandboxed.is_some_and(|runtime| runtime.profile.vm.emulation) { EMULATION_SLOWDOWN } else { 1 };
         Ok(Self {
             id: hold.workspace_id.parse()?,
             latest: RwLock::new((facts.owner.parse()?, facts.clone())),
@@ -94,7 +97,7 @@ impl Workspace {
             stops: tokio::sync::watch::Sender::default(),
             notices: Mutex::default(),
             last_failure: Mutex::default(),
-            hang_limit: worker.settings.executor_stale.max(LEAST_HANG_LIMIT),
+            hang_limit: worker.settings.executor_stale.max(LEAST_HANG_LIMIT) * slowdown,
             sleep_after: runtime
                 .as_ref()
                 .and_then(|runtime| runtime.profile.sleep_after)
@@ -107,7 +110,13 @@ impl Workspace {
         self.passage.iter().for_each(|passage| passage.set_tenant(&newer.owner, &newer.name));
         if let Ok(owner) = newer.owner.parse() {
             *self.latest.write() = (owner, newer);
+            self.main.open_link().filter(|link| self.is_of_last_owner(link)).inspect(|link| link.closed.cancel());
         }
+    }
+
+    /// Its runner may be in the last owner's VM, which must not have the new owner's credentials.
+    fn is_of_last_owner(&self, link: &Link) -> bool {
+        self.isolation().is_some_and(Isolation::root_reaches_neighbours) && link.owner != Some(self.owner())
     }
 
     pub fn owner(&self) -> OwnerId {
@@ -172,12 +181,14 @@ impl Workspace {
             }
             tonic::Code::AlreadyExists => return Setback::Repeat,
             tonic::Code::FailedPrecondition => self.give_up(),
+            // tonic's own, for a message past its limit.
+            tonic::Code::OutOfRange if status.message().contains("too large") => oversized(),
             tonic::Code::OutOfRange => Failure::expired_call(),
             tonic::Code::Unimplemented => {
                 Failure::new(Code::Unsupported, "The workspace's runner is too old for this.")
             }
             _ => {
-                let message = "The workspace's runner was lost during the call, so its outcome is unknown. \
+                let message = "The workspace's runner was lost or silent during the call, so its outcome is unknown. \
                                Check what it did before you repeat it.";
                 Failure::new(Code::OutcomeUnknown, message)
             }
@@ -196,4 +207,10 @@ impl Workspace {
 
 pub fn not_held() -> Failure {
     Failure::new(Code::NotHeld, "The workspace is moving to another executor, and nothing was done. Try again.")
+}
+
+pub fn oversized() -> Failure {
+    let message = "The workspace's runner sent more than any answer can hold, which was dropped. Check what the call did \
+                   before you repeat it; devbox_restart with force gives the workspace a new runner.";
+    Failure::new(Code::OutcomeUnknown, message)
 }

@@ -2,15 +2,22 @@
 //! that died, hangs or is outdated, tells it that it still has an executor, and puts an idle sandbox to sleep.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use prost::Message;
 use tokio_util::sync::CancellationToken;
-use toolyard_proto::v1::HeldJob;
+use toolyard_proto::MAX_HELD_JOB_BYTES;
+use toolyard_proto::v1::{HeldJob, SurveyRequest};
 
 use super::{Dock, Workspace};
 use crate::Worker;
+use crate::backend::Purpose;
 use crate::follow::{self, Tracked};
 use crate::link::Link;
+
+/// How many jobs a workspace can have on its runner's word alone. More wait for a later survey.
+const MAX_FOUND_JOBS: usize = 32;
 
 pub async fn watch(worker: Arc<Worker>, workspace: Arc<Workspace>) {
     let Ok(runtime) = workspace.runtime() else { return };
@@ -27,10 +34,10 @@ pub async fn watch(worker: Arc<Worker>, workspace: Arc<Workspace>) {
                 if let Some(tracked) =
                     job.id.parse().ok().and_then(|id| Tracked::new(&workspace, &id, workspace.main.clone()))
                 {
-                    follow::running(&worker, tracked, job, None);
+                    follow::running(&worker, tracked, job, None).was_found.store(true, Ordering::Relaxed);
                 }
             }
-            let is_outdated = link.info.build != runtime.backend.build();
+            let is_outdated = link.info.build != runtime.backend.build(&workspace.facts);
             closed = link.closed.clone();
             drop(link);
             if workspace.isolation().is_some() && workspace.is_idle_for(workspace.sleep_after) {
@@ -69,6 +76,17 @@ async fn look_in_on_read_only_berths(worker: &Arc<Worker>, workspace: &Arc<Works
 }
 
 async fn survey(workspace: &Workspace, dock: &Dock, link: &Link) -> Option<Vec<HeldJob>> {
-    let answer = workspace.unless_hung(&dock.purpose, link.client().survey(workspace.fenced())).await?;
-    Some(answer.map_err(|status| workspace.setback(link, &status)).ok()?.into_inner().jobs)
+    let is_main = dock.purpose == Purpose::Main;
+    let followed: Vec<_> = workspace.tracked.lock().keys().filter(|_| is_main).map(ToString::to_string).collect();
+    let unlisted = workspace
+        .tracked
+        .lock()
+        .values()
+        .filter(|tracking| is_main && tracking.was_found.load(Ordering::Relaxed))
+        .count();
+    let (mut client, epoch) = (link.client_for(MAX_HELD_JOB_BYTES as u64), workspace.hold.epoch);
+    let answer = workspace.unless_hung(&dock.purpose, client.survey(SurveyRequest { epoch, followed })).await?;
+    let jobs = answer.map_err(|status| workspace.setback(link, &status)).ok()?.into_inner().jobs;
+    let jobs = jobs.into_iter().take(MAX_FOUND_JOBS.saturating_sub(unlisted));
+    Some(jobs.filter_map(|job| HeldJob::decode(job).ok()).collect())
 }

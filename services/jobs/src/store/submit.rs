@@ -57,7 +57,10 @@ impl<'a> NewJob<'a> {
             .bind(self.id)
             .bind(self.workspace.id)
             .bind(command::mode(self.spec))
-            .bind(CommandSpec { main_folder, traceparent, ..self.spec.clone() }.encode_to_vec())
+            .bind(
+                CommandSpec { main_folder, traceparent, owner: self.owner.to_string(), ..self.spec.clone() }
+                    .encode_to_vec(),
+            )
             .bind(comparable(&excerpt(&command::display(self.spec), MAX_TITLE_CHARS)))
             .bind(self.spec.resource_class().name())
             .bind(self.spec.read_only)

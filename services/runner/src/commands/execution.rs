@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use toolyard_catalog::capture::Capture;
 use toolyard_catalog::{Code, Failure};
 use toolyard_proto::v1::*;
-use toolyard_proto::{JobId, unix_ms};
+use toolyard_proto::{JobId, MAX_HELD_JOB_BYTES, unix_ms};
 
 use super::log::{Log, Reserve};
 
@@ -48,7 +48,12 @@ struct State {
 
 impl Execution {
     pub fn new(records: &Path, id: &JobId, spec: &CommandSpec, config: &RunnerConfig) -> Arc<Self> {
-        let spec = CommandSpec { input: String::new(), ..spec.clone() };
+        // It is only for showing, so a very long list of arguments can do without its end.
+        let mut room = MAX_HELD_JOB_BYTES / 2;
+        let fits = |argument: &&String| room.checked_sub(argument.len() + 4).map(|left| room = left).is_some();
+        let mut args: Vec<_> = spec.args.iter().take_while(fits).cloned().collect();
+        args.extend((args.len() < spec.args.len()).then(|| format!("[{} more]", spec.args.len() - args.len())));
+        let spec = CommandSpec { input: String::new(), args, ..spec.clone() };
         let job = HeldJob { id: id.to_string(), spec: Some(spec), started_unix_ms: unix_ms(), ..HeldJob::default() };
         let reserve = Reserve(config.log_reserve.clone().into());
         let logs = log_paths(records, id).map(|path| Log::new(path, config.log_cap_bytes, reserve.clone()));

@@ -110,7 +110,7 @@ impl Launcher {
 }
 
 fn needs_root(spec: &CommandSpec) -> bool {
-    matches!(spec.user.as_str(), "root" | "0") && sys::can_become_root()
+    spec.wants_root() && sys::can_become_root()
 }
 
 fn check_user(wanted: &str, config: &RunnerConfig) -> Result<(), Failure> {

@@ -7,12 +7,10 @@ use std::io;
 use std::path::PathBuf;
 
 use toolyard_catalog::capture::keep_last;
-use toolyard_proto::MAX_LOG_PIECE_BYTES;
 use toolyard_proto::v1::LogPiece;
+use toolyard_proto::{MAX_LOG_PIECE_BYTES, MAX_LOG_TAIL_BYTES};
 
 use crate::sys;
-
-const MAX_TAIL_BYTES: usize = 1 << 20;
 
 /// A foreground command's log reaches the disk only past this, so most commands create no file.
 const FOREGROUND_BUFFER_BYTES: usize = 64 << 10;
@@ -49,7 +47,7 @@ pub struct Log {
 
 impl Log {
     pub fn new(path: PathBuf, cap: u64, reserve: Reserve) -> Self {
-        let tail_limit = usize::try_from(cap / 2).map_or(MAX_TAIL_BYTES, |half| half.min(MAX_TAIL_BYTES));
+        let tail_limit = usize::try_from(cap / 2).map_or(MAX_LOG_TAIL_BYTES, |half| half.min(MAX_LOG_TAIL_BYTES));
         Self {
             path,
             reserve,

@@ -22,6 +22,9 @@ pub struct Options {
     /// In a pod: listen where `pod relay` connects
     #[arg(long, conflicts_with = "socket")]
     pub in_pod: bool,
+    /// In a VM: listen on the socket that is stdin
+    #[arg(long, conflicts_with_all = ["socket", "in_pod"])]
+    in_guest: bool,
     /// Run the set-up script although it has succeeded before
     #[arg(long)]
     pub set_up_again: bool,
@@ -46,14 +49,14 @@ pub struct Sandbox {
     pub proxy: std::net::TcpListener,
     pub account: Account,
     /// From the file `build` beside the program, which a container's command line outlives.
-    pub build: String,
+    pub build: Option<String>,
     pub memory: sys::MemoryWatch,
 }
 
 impl Sandbox {
     /// Does the little that needs root, and then gives root up. No command runs before that. `None` on a host.
     pub fn enter(options: &Options, state_dir: &Path) -> Result<Option<Self>> {
-        if options.socket.is_none() && !options.in_pod {
+        if options.socket.is_none() && !options.in_pod && !options.in_guest {
             return Ok(None);
         }
         let account = Account::find_or_add(&options.user, &options.home)?;
@@ -69,11 +72,15 @@ impl Sandbox {
         let build = std::env::current_exe().and_then(|program| fs::read_to_string(program.with_file_name("build")));
         let proxy = std::net::TcpListener::bind(PROXY_ADDRESS).context("cannot open the proxy's port")?;
         proxy.set_nonblocking(true)?;
-        let socket = options.socket.as_deref().map_or_else(sys::listen_in_pod, sys::listen_for_anyone);
+        let socket = match &options.socket {
+            Some(path) => sys::listen_for_anyone(path),
+            None if options.in_pod => sys::listen_in_pod(),
+            None => sys::listener_on_stdin(),
+        };
         let socket = socket.context("cannot listen on runner.sock")?;
         sys::drop_privileges(account.uid, account.gid, &account.groups, options.keep_root)
             .context("cannot give up root")?;
-        Ok(Some(Self { socket, proxy, account, build: build.unwrap_or_default().trim().to_owned(), memory }))
+        Ok(Some(Self { socket, proxy, account, build: build.ok().map(|build| build.trim().to_owned()), memory }))
     }
 }
 

@@ -77,7 +77,7 @@ pub fn pipe_reader(end: impl Into<std::os::fd::OwnedFd>) -> io::Result<PipeReade
     pipe::Receiver::from_owned_fd(end.into())
 }
 
-pub fn pipe_writer(end: std::process::ChildStdin) -> io::Result<pipe::Sender> {
+pub fn pipe_writer(end: impl Into<std::os::fd::OwnedFd>) -> io::Result<pipe::Sender> {
     pipe::Sender::from_owned_fd(end.into())
 }
 

@@ -1,9 +1,10 @@
-//! The operator's commands. They ask the job service or a gateway over the bus.
+//! The operator's commands. All but `vm` ask the job service or a gateway over the bus.
 
 pub mod audit;
 pub mod credentials;
 pub mod sites;
 pub mod team;
+pub mod vms;
 pub mod workspaces;
 
 use anyhow::{Context, Result, anyhow};

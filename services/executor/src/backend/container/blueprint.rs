@@ -7,8 +7,7 @@ use toolyard_common::settings::Profile;
 use toolyard_proto::{SANDBOX_STOP_SIGNAL, runner_dir};
 
 use super::engine::Labels;
-use super::kit;
-use crate::backend::{CODE_FOLDER, HOME};
+use crate::backend::{CODE_FOLDER, HOME, kit};
 
 const KIT: &str = "/.toolyard/kit";
 const STATE: &str = "/.toolyard/state";

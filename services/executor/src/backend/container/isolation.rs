@@ -1,10 +1,8 @@
 //! A container's life besides starting: sleep, replacement, read-only twins, and what is left behind.
 
-use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use prost::Message;
 use serde_json::json;
 use toolyard_catalog::{JsonObject, object};
 use toolyard_common::settings::Profile;
@@ -14,6 +12,7 @@ use toolyard_proto::v1::{Confinement, Workspace, WorkspaceReport};
 use super::engine::{self, Labels};
 use super::layout::*;
 use super::{Containers, images};
+use crate::backend::notes::{Note, names_in};
 use crate::backend::{Inventory, Isolation, Orphans, Purpose, read_only_twin};
 use crate::sys;
 
@@ -61,26 +60,17 @@ impl Isolation for Containers {
     }
 
     async fn keep_report(&self, workspace: &Workspace, report: &WorkspaceReport) {
-        let layout = self.layout(workspace);
-        // A report that is cut short would pass for one with fewer repositories.
-        if !layout.has(Note::Awake)
-            && let Ok(mut staged) = tempfile::NamedTempFile::new_in(layout.folder())
-            && staged.write_all(&report.encode_to_vec()).is_ok()
-        {
-            let _ = staged.persist(layout.path_of(Note::LastSeen));
-        }
+        self.layout(workspace).notes().keep_report(report);
     }
 
     async fn kept_report(&self, workspace: &Workspace) -> Option<WorkspaceReport> {
-        let report =
-            WorkspaceReport::decode(std::fs::read(self.layout(workspace).path_of(Note::LastSeen)).ok()?.as_slice());
-        report.ok().filter(|report| report.taken_unix_ms > 0)
+        self.layout(workspace).notes().kept_report()
     }
 
     async fn rest(&self, workspace: &Workspace) {
         let layout = self.layout(workspace);
         if async { self.engine().await?.kill(&layout.container(&Purpose::Main), EXIT_WITHIN).await }.await.is_ok() {
-            layout.clear(Note::Awake);
+            layout.notes().clear(Note::Awake);
         }
     }
 
@@ -89,7 +79,7 @@ impl Isolation for Containers {
     }
 
     fn read_only_berths(&self, workspace: &Workspace) -> Vec<JobId> {
-        self.layout(workspace).read_only_jobs()
+        self.layout(workspace).notes().read_only_jobs()
     }
 
     fn discard(&self, workspace: &Workspace, job: &JobId) {
@@ -104,11 +94,11 @@ impl Isolation for Containers {
         if !keep {
             engine.remove(&new).await?;
         } else if engine.inspect(&new).await?.is_some() {
-            layout.set(Note::Awake)?;
+            layout.notes().set(Note::Awake)?;
             engine.remove(&old).await?;
             engine.rename(&new, &old).await?;
         }
-        layout.clear(Note::Replacing);
+        layout.notes().clear(Note::Replacing);
         Ok(())
     }
 

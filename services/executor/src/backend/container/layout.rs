@@ -1,11 +1,9 @@
 //! What a container site calls things, in the engine and in its data directory. Both are stored data.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use toolyard_proto::JobId;
-
 use crate::backend::Purpose;
+use crate::backend::notes::Notes;
 
 /// The site's fingerprint: two installations on one engine may well have the same site id.
 pub const STORE_LABEL: &str = "toolyard.store";
@@ -22,17 +20,6 @@ pub const TERMS_LABEL: &str = "toolyard.terms";
 pub const FOLDER: &str = "containers";
 pub const KIT: &str = "containers/kit";
 pub const THROWAWAYS: &str = "containers/throwaway";
-
-/// A fact about a workspace, which holds while a file of that name is in its folder.
-#[derive(Clone, Copy)]
-pub enum Note {
-    /// Its volumes were made. If they are missing now, they were lost.
-    HasVolumes,
-    Awake,
-    Replacing,
-    /// It holds a `WorkspaceReport`.
-    LastSeen,
-}
 
 /// Of one workspace.
 pub struct Layout<'a> {
@@ -67,38 +54,7 @@ impl Layout<'_> {
         }
     }
 
-    pub fn read_only_jobs(&self) -> Vec<JobId> {
-        names_in(&self.folder().join("read-only"))
+    pub fn notes(&self) -> Notes {
+        Notes(self.folder())
     }
-
-    pub fn has(&self, note: Note) -> bool {
-        self.path_of(note).exists()
-    }
-
-    pub fn set(&self, note: Note) -> std::io::Result<()> {
-        fs::write(self.path_of(note), "")
-    }
-
-    pub fn clear(&self, note: Note) {
-        let _ = fs::remove_file(self.path_of(note));
-    }
-
-    pub fn path_of(&self, note: Note) -> PathBuf {
-        self.folder().join(match note {
-            Note::HasVolumes => "has-volumes",
-            Note::Awake => "awake",
-            Note::Replacing => "replacing",
-            Note::LastSeen => "last-seen",
-        })
-    }
-}
-
-/// Those of a folder's names that are ids.
-pub fn names_in<Id: std::str::FromStr>(folder: &Path) -> Vec<Id> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect()
 }

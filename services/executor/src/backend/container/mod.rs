@@ -5,7 +5,6 @@ mod blueprint;
 mod engine;
 mod images;
 mod isolation;
-mod kit;
 mod layout;
 
 use std::path::{Path, PathBuf};
@@ -25,7 +24,8 @@ use self::blueprint::{Blueprint, Storage};
 use self::engine::{Engine, Labels};
 use self::images::Images;
 use self::layout::*;
-use super::{Backend, Berth, ByteStream, CODE_FOLDER, Isolation, Purpose, Vacant, id_of, sandbox_config};
+use super::notes::Note;
+use super::{Backend, Berth, ByteStream, CODE_FOLDER, Isolation, Purpose, Vacant, id_of, kit, sandbox_config};
 use crate::site::Site;
 use crate::sys;
 
@@ -87,7 +87,7 @@ impl Containers {
     }
 
     fn has_storage_of_its_own(&self, workspace: &Workspace) -> bool {
-        workspace.has_storage || self.layout(workspace).has(Note::HasVolumes)
+        workspace.has_storage || self.layout(workspace).notes().has(Note::HasVolumes)
     }
 
     async fn storage(&self, engine: &Engine, Berth { workspace, purpose, .. }: Berth<'_>) -> Result<Storage<'_>> {
@@ -115,7 +115,7 @@ impl Containers {
             ensure!(is_new, lost(&format!("its folder {}", folder.display())));
             std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         }
-        layout.set(Note::HasVolumes)?;
+        layout.notes().set(Note::HasVolumes)?;
         let outside = |folder: &PathBuf| {
             folder
                 .strip_prefix(&self.settings.data_dir)
@@ -239,7 +239,7 @@ impl Containers {
         {
             engine.remove(&container).await?;
         }
-        layout.clear(Note::Awake);
+        layout.notes().clear(Note::Awake);
         if with_files {
             for volume in layout.volumes() {
                 engine.remove_volume(&volume).await?;
@@ -260,7 +260,7 @@ impl Backend for Containers {
         Some(self)
     }
 
-    fn build(&self) -> String {
+    fn build(&self, _: &Workspace) -> String {
         kit::build(&self.settings.data_dir.join(KIT))
     }
 
@@ -269,27 +269,27 @@ impl Backend for Containers {
     }
 
     async fn needs_attention(&self, workspace: &Workspace) -> bool {
-        self.layout(workspace).has(Note::Awake)
+        self.layout(workspace).notes().has(Note::Awake)
     }
 
     async fn prepare(&self, berth: Berth<'_>) -> Result<()> {
         let layout = self.layout(berth.workspace);
         let link = layout.link(berth.purpose);
         self.make_link(&link)?;
-        if !matches!(berth.purpose, Purpose::ReadOnly(_)) && layout.has(Note::Replacing) {
+        if !matches!(berth.purpose, Purpose::ReadOnly(_)) && layout.notes().has(Note::Replacing) {
             // An executor was lost in the middle of it. The old container is the last to go.
             let is_past_return = self.engine().await?.inspect(&layout.container(&Purpose::Main)).await?.is_none();
             self.settle_replacement(berth.workspace, is_past_return).await?;
         }
         if !matches!(berth.purpose, Purpose::ReadOnly(_)) {
-            layout.clear(Note::LastSeen);
+            layout.notes().clear(Note::LastSeen);
         }
         match berth.purpose {
-            Purpose::Main => layout.set(Note::Awake)?,
+            Purpose::Main => layout.notes().set(Note::Awake)?,
             Purpose::ReadOnly(_) => {}
             Purpose::Replacement { .. } => {
                 self.fetch_image(berth.profile).await?;
-                layout.set(Note::Replacing)?;
+                layout.notes().set(Note::Replacing)?;
                 self.engine().await?.kill(&layout.container(&Purpose::Main), Duration::ZERO).await?;
             }
         }
@@ -299,7 +299,7 @@ impl Backend for Containers {
         }
         let started = self.start(berth).await;
         if started.is_err() && *berth.purpose == Purpose::Main {
-            layout.clear(Note::Awake);
+            layout.notes().clear(Note::Awake);
         }
         started
     }

@@ -221,7 +221,7 @@ impl Backend for Pods {
         Some(self)
     }
 
-    fn build(&self) -> String {
+    fn build(&self, _: &Workspace) -> String {
         blueprint::build(&self.settings)
     }
 
@@ -237,7 +237,7 @@ impl Backend for Pods {
     }
 
     async fn prepare(&self, berth: Berth<'_>) -> Result<()> {
-        let (Berth { workspace, profile, purpose }, id) = (berth, id_of(berth.workspace));
+        let (Berth { workspace, profile, purpose, .. }, id) = (berth, id_of(berth.workspace));
         let (name, claim) = (pod_name(id, purpose), name_of(id));
         if matches!(purpose, Purpose::Replacement { .. }) {
             self.end(&name).await?;

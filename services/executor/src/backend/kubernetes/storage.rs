@@ -61,7 +61,7 @@ impl Storage {
 }
 
 /// Before a pod of the workspace is made.
-pub async fn provide(cluster: &Cluster, Berth { workspace, profile, purpose }: Berth<'_>) -> Result<()> {
+pub async fn provide(cluster: &Cluster, Berth { workspace, profile, purpose, .. }: Berth<'_>) -> Result<()> {
     let (name, mut storage) = (name_of(id_of(workspace)), Storage::of(cluster, workspace).await?);
     let mut metadata = metadata(&name, (WORKSPACE_LABEL, id_of(workspace)));
     metadata["annotations"] = json!({ NAME_NOTE: workspace.folder });

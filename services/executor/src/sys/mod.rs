@@ -1,5 +1,7 @@
 //! Operating-system calls. This is the Linux implementation.
 
+mod hypervisor;
+
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -11,6 +13,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User, geteuid};
 use tokio::net::UnixStream;
 use tokio::process::Command;
+
+pub use self::hypervisor::*;
 
 pub const PLATFORM: &str = "linux";
 pub const PLATFORM_DISPLAY_NAME: &str = "Linux";
@@ -56,12 +60,13 @@ pub fn this_program() -> io::Result<(PathBuf, String)> {
 
 /// A command that starts a program outside this systemd unit, whose end would otherwise be the program's too.
 /// `None` if this is not a unit's process.
-pub fn outside_this_unit(program: &Path) -> Option<Command> {
+pub fn outside_this_unit(program: &Path, account: Option<Account>) -> Option<Command> {
     std::env::var_os("INVOCATION_ID")?;
     let mut command = Command::new(which::which("systemd-run").ok()?);
     let needed = ["XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"];
     command.env_clear().envs(std::env::vars_os().filter(|(name, _)| needed.iter().any(|needed| name == needed)));
     command.args((!geteuid().is_root()).then_some("--user"));
+    command.args(account.iter().flat_map(|Account { uid, gid }| [format!("--uid={uid}"), format!("--gid={gid}")]));
     command
         .args(["--scope", "--quiet", "--collect", "--no-ask-password", "--description=Toolyard runner", "--"])
         .arg(program);

@@ -1,4 +1,4 @@
-//! The folder that every container mounts read-only: the static runner, and the name of its build.
+//! A site's copy of the static runner, and the name of its build. Containers mount its folder, and VMs boot into it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,12 +16,12 @@ const BUILD: &str = "build";
 pub fn find_runner(settings: &Settings) -> Result<PathBuf> {
     let beside = || Some(std::env::current_exe().ok()?.with_file_name(RUNNER)).filter(|path| path.is_file());
     settings.runner_bin.clone().or_else(beside).context(
-        "containers need the static runner; build it with `deploy/build-runner.sh --release`, and put it beside \
+        "containers and VMs need the static runner; build it with `deploy/build-runner.sh --release`, and put it beside \
          this program or set TOOLYARD_RUNNER_BIN",
     )
 }
 
-/// A running container keeps the runner that it has, and gets this one when it next starts.
+/// A running sandbox keeps the runner that it has, and gets this one when it next starts.
 pub fn install(folder: &Path, runner: &Path) -> Result<()> {
     let program = fs::read(runner).with_context(|| format!("cannot read {}", runner.display()))?;
     let name = hex::encode(&Sha256::digest(&program)[..8]);
