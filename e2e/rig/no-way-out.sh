@@ -16,5 +16,7 @@ files=$(mktemp -d)
 echo 'nameserver 127.0.0.1' > "$files/resolv.conf"
 mount --bind "$files/hosts" /etc/hosts
 mount --bind "$files/resolv.conf" /etc/resolv.conf
+# So that guests are emulated on every machine, unless TOOLYARD_E2E_KVM is set.
+[ ! -e /dev/kvm ] || [ -n "${TOOLYARD_E2E_KVM:-}" ] || mount --bind /dev/null /dev/kvm
 trap 'rm -r "$files"' EXIT
 "$@"

@@ -20,7 +20,7 @@ if [ "$(cat "$TOOLYARD_E2E_VM_IMAGES/.stamp" 2> /dev/null)" != "$stamp" ]; then
   rm -rf "$TOOLYARD_E2E_VM_IMAGES"
   script=$(mktemp)
   echo 'echo by the script > /etc/made' > "$script"
-  TOOLYARD_VM_IMAGES=$TOOLYARD_E2E_VM_IMAGES "$1" vm image build --include hello --script "$script" >&2
+  TOOLYARD_LOG=error TOOLYARD_VM_IMAGES=$TOOLYARD_E2E_VM_IMAGES "$1" vm image build --include hello --script "$script" >&2
   rm "$script"
   echo "$stamp" > "$TOOLYARD_E2E_VM_IMAGES/.stamp"
 fi

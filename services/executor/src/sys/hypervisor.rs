@@ -26,13 +26,19 @@ pub fn account_for_qemu(uid: u32) -> Option<Account> {
     geteuid().is_root().then(|| Account { uid, gid: group.unwrap_or(uid) })
 }
 
-pub fn check_kvm() -> io::Result<()> {
-    let device = File::options().read(true).write(true).open(KVM)?;
-    if device.metadata()?.rdev() == nix::sys::stat::makedev(10, 232) {
-        Ok(())
-    } else {
-        Err(io::Error::other("it is another device"))
+/// Whether QEMU, run as `account` or else as this process's user, could use KVM.
+pub fn check_kvm(account: Option<Account>) -> io::Result<()> {
+    let device = fs::metadata(KVM)?;
+    if device.rdev() != nix::sys::stat::makedev(10, 232) {
+        return Err(io::Error::other("it is another device"));
     }
+    if let Some(Account { uid, gid }) = account {
+        let needed = if device.uid() == uid { 0o600 } else if device.gid() == gid { 0o060 } else { 0o006 };
+        if device.mode() & needed != needed {
+            return Err(io::Error::other("only root may open it, and QEMU is not run as root; give it a group and mode 660"));
+        }
+    }
+    File::options().read(true).write(true).open(KVM).map(drop)
 }
 
 /// Also where only root's `PATH` would look.

@@ -111,7 +111,7 @@ impl Hypervisor {
     /// All that can refuse comes before anything is made.
     fn boot(&self, machine: &Machine, Wanted { profile, mut record, may_make_disk }: Wanted) -> Result<()> {
         let unavailable = |error: anyhow::Error| Refused(Code::IsolationUnavailable, format!("{error:#}"));
-        let (hardware, known) = (Hardware::of(&profile).map_err(unavailable)?, machine.record()?);
+        let (hardware, known) = (Hardware::of(&self.settings, &profile).map_err(unavailable)?, machine.record()?);
         record.image = match &known {
             Some(known) => known.image.clone(),
             None => self.images.resolve(profile.image.as_deref()).map_err(unavailable)?,

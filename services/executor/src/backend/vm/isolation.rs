@@ -24,7 +24,7 @@ const EXIT_WITHIN: Duration = Duration::from_secs(10);
 impl Isolation for Vms {
     async fn check(&self) -> Result<()> {
         for (_, profile) in self.site.settings.profiles().iter().filter(|(_, profile)| profile.backend == Backend::Vm) {
-            Hardware::of(profile)?;
+            Hardware::of(&self.site.settings, profile)?;
             self.site.images.resolve(profile.image.as_deref())?;
         }
         Ok(())
@@ -48,7 +48,7 @@ impl Isolation for Vms {
     }
 
     async fn fetch_image(&self, profile: &Profile) -> Result<()> {
-        Hardware::of(profile)?;
+        Hardware::of(&self.site.settings, profile)?;
         let (images, image) = (self.site.images.clone(), self.site.images.resolve(profile.image.as_deref())?);
         tokio::task::spawn_blocking(move || images.open(&image).map(drop)).await?
     }

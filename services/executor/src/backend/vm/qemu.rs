@@ -39,9 +39,9 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    pub fn of(profile: &Profile) -> Result<Self> {
+    pub fn of(settings: &Settings, profile: &Profile) -> Result<Self> {
         let kvm = match cfg!(target_arch = "x86_64") {
-            true => sys::check_kvm().map_err(|error| format!("/dev/kvm: {error}")),
+            true => sys::check_kvm(sys::account_for_qemu(settings.vm_user)).map_err(|error| format!("/dev/kvm: {error}")),
             false => Err("guests are x86-64, and this machine is not".to_owned()),
         };
         if let Some(cause) = kvm.as_ref().err().filter(|_| !profile.vm.emulation) {
