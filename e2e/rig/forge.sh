@@ -17,7 +17,7 @@ for owner in ann bob; do
 done
 
 mkdir -p www/{pip/greeter,npm,cargo/gr/ee} build/{greeter-1.0.dist-info,package,greeter-1.0.0/src}
-ln -s "$TOOLYARD_E2E_APT" www/apt
+[ -z "${TOOLYARD_E2E_APT:-}" ] || ln -s "$TOOLYARD_E2E_APT" www/apt
 echo hello > www/hello
 cd build
 

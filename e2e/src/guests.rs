@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use crate::Folder;
 
-/// The keys of a profile that any machine can boot, two at a time.
-pub const SMALL_VM: &str = "backend = 'vm'\ncpus = 1\nvm.emulation = true";
+/// The keys of a profile that any machine can boot.
+pub const EMULATED_VM: &str = "backend = 'vm'\nvm.emulation = true";
 
 pub fn is_on_vm() -> bool {
     std::env::var("TOOLYARD_E2E_BACKEND").is_ok_and(|backend| backend == "vm")

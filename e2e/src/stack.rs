@@ -145,7 +145,7 @@ impl Server {
     pub async fn configured(toml: &str, settings: Settings<'_>) -> Self {
         let (folder, engine) = (Folder::default(), Engine::of_suite());
         let needs_profile = crate::is_on_vm() && !toml.contains("[profiles.vm]");
-        let profile = needs_profile.then(|| format!("\n[profiles.vm]\n{}\nmemory = '1gb'", crate::SMALL_VM));
+        let profile = needs_profile.then(|| format!("\n[profiles.vm]\n{}\nmemory = '1gb'", crate::EMULATED_VM));
         fs::write(folder.join("toolyard.toml"), toml.to_owned() + &profile.unwrap_or_default()).unwrap();
         let in_vms = if crate::is_on_vm() { crate::vm_settings() } else { Vec::new() };
         let in_pods = if crate::is_on_kubernetes() { folder.make_namespace() } else { Vec::new() };

@@ -3,7 +3,7 @@
 //! The host begins a session with [`BEGIN`] and a nonce, and escapes that byte from then on. The guest answers with the
 //! nonce, and the host skips all that comes before it.
 
-/// As many executors can be linked to one VM.
+/// As many processes can be linked to one VM: executors, and the operator's command.
 pub const PORTS: usize = 4;
 
 pub const NONCE_BYTES: usize = 32;

@@ -32,8 +32,10 @@ const READ_WAIT: Duration = Duration::from_secs(30);
 /// A runner hands over less than a full piece at most five times a second, and a lying one gains nothing by more.
 const LEAST_BETWEEN_READS: Duration = Duration::from_millis(50);
 
-/// After this, with no more of its log arriving, a sandbox that has not ended a job is stopped.
-const OBEY_A_CANCEL_WITHIN: Duration = Duration::from_secs(30);
+/// After this, with no more of its log arriving, a sandbox that has not ended a job is stopped. A link that has died
+/// silently is noticed sooner.
+const OBEY_A_CANCEL_WITHIN: Duration = Duration::from_secs(45);
+const LAST_CHANCE: Duration = Duration::from_secs(5);
 
 /// Failures to reach the runner before a job that has not started fails with the cause.
 const LINK_ATTEMPTS: u32 = 3;
@@ -141,7 +143,7 @@ pub fn notice(worker: &Arc<Worker>, workspace: &Arc<Workspace>, notice: &JobNoti
             class: notice.resource_class(),
             promoted: None,
             permit: None,
-            obey_by: None,
+            ultimatum: None,
         }
         .spawn(lane);
     }
@@ -152,7 +154,7 @@ pub fn running(worker: &Arc<Worker>, tracked: Tracked, job: HeldJob, permit: Opt
     let tracking = tracked.tracking.clone();
     tracking.learn(JobPhase::Running);
     let class = job.spec.as_ref().map(CommandSpec::resource_class).unwrap_or_default();
-    Follower { worker: worker.clone(), tracked, class, promoted: job.promoted.then_some(job), permit, obey_by: None }
+    Follower { worker: worker.clone(), tracked, class, promoted: job.promoted.then_some(job), permit, ultimatum: None }
         .spawn(Lane::Background);
     tracking
 }
@@ -165,7 +167,14 @@ struct Follower {
     promoted: Option<HeldJob>,
     permit: Option<Permit>,
     /// Once it has been cancelled. An outage that is not the runner's doing clears this.
-    obey_by: Option<tokio::time::Instant>,
+    ultimatum: Option<Ultimatum>,
+}
+
+struct Ultimatum {
+    /// When its link was opened. It does not hold for a later one.
+    link: Instant,
+    ends: tokio::time::Instant,
+    is_last: bool,
 }
 
 /// Something failed; begin again at the claim.
@@ -234,7 +243,7 @@ impl Follower {
                 }
                 Err(failure) => {
                     tracking.in_touch.store(false, Ordering::Relaxed);
-                    (link_failures, self.obey_by) = (link_failures + 1, None);
+                    (link_failures, self.ultimatum) = (link_failures + 1, None);
                     if link_failures >= LINK_ATTEMPTS { self.fail_unstarted(failure).await } else { Err(Again) }
                 }
             };
@@ -251,7 +260,7 @@ impl Follower {
 
     async fn attempt(&mut self, link: &Link) -> Result<(), Again> {
         let start_by = unix_ms() + millis(self.worker.settings.lease / 2);
-        let (mut progress, startable) = self.claim(&link.info).await.inspect_err(|_| self.obey_by = None)?;
+        let (mut progress, startable) = self.claim(&link.info).await.inspect_err(|_| self.ultimatum = None)?;
         let (tracking, began) = (self.tracked.tracking.clone(), Instant::now());
         tracking.learn(progress.phase());
         let mut if_unknown = match (tracking.phase(), startable) {
@@ -265,10 +274,16 @@ impl Follower {
             let phase = tracking.phase();
             let pace = tokio::time::Instant::now() + LEAST_BETWEEN_READS;
             if phase > JobPhase::Running && self.tracked.workspace.isolation().is_some() {
-                self.obey_by.get_or_insert(pace + OBEY_A_CANCEL_WITHIN);
-            }
-            if self.obey_by.is_some_and(|time| time < pace) {
-                return self.end_by_force().await;
+                let new = Ultimatum { link: link.opened, ends: pace + OBEY_A_CANCEL_WITHIN, is_last: false };
+                self.ultimatum.take_if(|given| given.link != link.opened);
+                let ultimatum = self.ultimatum.get_or_insert(new);
+                if ultimatum.ends < pace && ultimatum.is_last {
+                    return self.end_by_force().await;
+                } else if ultimatum.ends < pace {
+                    // This process may have been paused, and the workspace have gone to another. A claim tells.
+                    (ultimatum.ends, ultimatum.is_last) = (pace + LAST_CHANCE, true);
+                    return Err(Again);
+                }
             }
             if phase > JobPhase::Running && !std::mem::replace(&mut has_cancelled, true) {
                 self.check(link, in_time(Duration::ZERO, link.client().cancel(self.request())).await)?;
@@ -279,7 +294,7 @@ impl Follower {
             let read = tokio::select! {
                 read = self.read(link, offsets, wait) => read?,
                 () = tracking.passes(phase) => continue,
-                Some(()) = OptionFuture::from(self.obey_by.map(tokio::time::sleep_until)) => continue,
+                Some(()) = OptionFuture::from(self.ultimatum.as_ref().map(|given| tokio::time::sleep_until(given.ends))) => continue,
             };
             let mut read = read.unwrap_or_else(|| ReadReply {
                 outcome: Some(if_unknown.take().unwrap_or_else(record_lost)),
@@ -297,7 +312,7 @@ impl Follower {
                 self.permit = self.permit.take().map(Permit::into_background);
             }
             if has_ended || has_output || wait == FIRST_REPORT_WITHIN {
-                progress = self.report(read).await.inspect_err(|_| self.obey_by = None)?;
+                progress = self.report(read).await.inspect_err(|_| self.ultimatum = None)?;
             }
             if has_ended && progress.phase() == JobPhase::Ended {
                 return self.check(link, in_time(Duration::ZERO, link.client().forget(self.request())).await).map(drop);
@@ -305,7 +320,7 @@ impl Follower {
             let is_catching_up =
                 |(before, now): (u64, u64)| now.min(cap).saturating_sub(before) >= MAX_LOG_PIECE_BYTES as u64;
             if offsets.into_iter().zip([progress.stdout_offset, progress.stderr_offset]).any(is_catching_up) {
-                self.obey_by = None;
+                self.ultimatum = None;
             } else {
                 tokio::time::sleep_until(pace).await;
             }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use toolyard_e2e::{Client, Engine, Folder, SMALL_VM, WORKSPACE_IMAGE, binary, eventually, free_port, repository};
+use toolyard_e2e::{Client, EMULATED_VM, Engine, Folder, WORKSPACE_IMAGE, binary, eventually, free_port, repository};
 
 use crate::identity::rig::assert_contains;
 use crate::suite::run_sdk;
@@ -106,8 +106,9 @@ async fn assert_files_are_there(client: &Client, names: &[&str]) {
 async fn a_vm_worker_can_be_added(stack: &Stack, client: &Client) {
     let script = repository().join("e2e/rig/vm-worker-image.sh");
     stack.run(&format!("'{}' toolyard-test/vm-worker '{}'", script.display(), binary().display()));
-    fs::create_dir(stack.folder.join("config/vm")).unwrap();
-    fs::write(stack.folder.join("config/vm/toolyard.toml"), format!("[profiles.vm]\n{SMALL_VM}\nmemory = '512mb'"))
+    // Only what a clone has.
+    stack.run(&format!("git -C '{0}' ls-files config/vm | tar -C '{0}' -cT - | tar -x", repository().display()));
+    fs::write(stack.folder.join("config/vm/toolyard.toml"), format!("[profiles.vm]\n{EMULATED_VM}\nmemory = '512mb'"))
         .unwrap();
     stack.run("printf '%s\\n' VM_WORKER_IMAGE=toolyard-test/vm-worker KVM_DEVICE=/dev/null >> .env");
     stack.run("docker-compose --profile vm up --detach --wait");

@@ -43,6 +43,10 @@ async fn qemu_is_unprivileged_and_a_guests_only_way_out_is_the_tunnel() {
         client.sh("cat /proc/sys/kernel/random/boot_id").await,
         fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap()
     );
+    assert_eq!(
+        client.sh("ls /dev /sys/class/net | grep -c 'vd\\|vport\\|eth'; unshare --user --map-root-user id -u").await,
+        "0\n0\n"
+    );
     // Two disks and the serial ports; no network card and no shared folder. The others are the chipset's bridges.
     let devices =
         client.as_root("cat /sys/bus/virtio/devices/*/device; cut -c-4 /sys/bus/pci/devices/*/class | sort -u").await;
@@ -51,10 +55,6 @@ async fn qemu_is_unprivileged_and_a_guests_only_way_out_is_the_tunnel() {
         .as_root("mknod /dev/vda b $(tr : ' ' < /sys/block/vda/dev) && echo x > /dev/vda")
         .await
         .failed("EXIT_NONZERO", &[]);
-    assert_eq!(
-        client.sh("ls /dev /sys/class/net | grep -c 'vd\\|vport\\|eth'; unshare --user --map-root-user id -u").await,
-        "1\n0\n"
-    );
 }
 
 #[tokio::test]

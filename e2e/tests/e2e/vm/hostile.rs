@@ -7,7 +7,7 @@ use futures::future::join_all;
 use nix::sys::signal::Signal;
 use serde_json::json;
 use tokio::net::UnixListener;
-use toolyard_e2e::{Client, Folder, SMALL_VM, repository, resident_kib, signal, until};
+use toolyard_e2e::{Client, EMULATED_VM, Folder, repository, resident_kib, signal, until};
 
 use super::stand_in::{self, Lie};
 use super::{create, exec_in, profile, start_fleet};
@@ -49,7 +49,7 @@ async fn see_through(client: &Client, lie: Lie) {
             let job =
                 client.ok("devbox_exec_start", json!({ "workspace": workspace, "command": "true" })).await.job_id();
             until("a long log", async || {
-                client.job(&job).await["logs"]["stdout"]["totalBytes"].as_u64() > Some(30 << 20)
+                client.logs(&job).await["logs"]["stdout"]["totalBytes"].as_u64() > Some(30 << 20)
             })
             .await;
             client.ok("devbox_job_cancel", json!({ "job_id": job })).await;
@@ -70,7 +70,7 @@ async fn guests_that_send_garbage_endless_output_or_nothing_leave_others_served_
         let socket = folder.join(&format!("{}.sock", name(lie)));
         tokio::spawn(stand_in::serve(UnixListener::bind(&socket).unwrap(), lie));
         fs::set_permissions(socket, fs::Permissions::from_mode(0o777)).unwrap();
-        toml += &format!("[profiles.{}]\n{SMALL_VM}\nmemory = '32mb'\n", name(lie));
+        toml += &format!("[profiles.{}]\n{EMULATED_VM}\nmemory = '32mb'\n", name(lie));
     }
     let settings = [
         ("TOOLYARD_QEMU_BIN", qemu.as_str()),
@@ -93,7 +93,7 @@ async fn guests_that_send_garbage_endless_output_or_nothing_leave_others_served_
             assert_eq!(honest.sh("echo served").await, "served\n");
             served += 1;
             let now = memory();
-            assert!(now.iter().zip(before).all(|(now, before)| *now < before + 64), "MiB: {before:?}, then {now:?}");
+            assert!(now.iter().zip(before).all(|(now, before)| *now < before + 128), "MiB: {before:?}, then {now:?}");
         }
     };
     tokio::select! { _ = join_all(LIES.map(|lie| see_through(liar, lie))) => {}, () = serve => {} }

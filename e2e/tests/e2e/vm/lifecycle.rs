@@ -20,8 +20,9 @@ async fn files_home_and_packages_survive_six_rounds_of_sleep_and_wake() {
     let fleet = start_fleet(Folder::default(), &profile("sleep_after = '2s'"), &[]).await;
     let (client, mut boots) = (&fleet.client, std::collections::HashSet::new());
     for round in 1..=6 {
-        let note = format!("echo {round} | tee -a rounds ~/rounds /etc/rounds /tmp/rounds > /dev/null");
-        let command = format!("{note}; cat rounds ~/rounds /etc/rounds /tmp/rounds /proc/sys/kernel/random/boot_id");
+        let note = format!("echo {round} | tee -a rounds /home/dev/rounds /etc/rounds /tmp/rounds > /dev/null");
+        let command =
+            format!("{note}; cat rounds /home/dev/rounds /etc/rounds /tmp/rounds /proc/sys/kernel/random/boot_id");
         let seen = client.as_root(&command).await.succeeded().stdout().to_owned();
         let rounds: String = (1..=round).map(|round| format!("{round}\n")).collect();
         let boot = seen.strip_prefix(&format!("{rounds}{rounds}{rounds}{round}\n")).unwrap_or_else(|| panic!("{seen}"));
@@ -86,14 +87,11 @@ async fn a_job_survives_the_executor_and_is_interrupted_with_qemu() {
 }
 
 #[tokio::test]
-async fn a_vm_with_no_executor_shuts_down_by_itself() {
-    let mut fleet = start_fleet(Folder::default(), &profile("sleep_after = '5s'"), &[]).await;
-    fleet.client.sh("echo kept > file").await;
-    fleet.executor.kill();
+async fn a_vm_with_nothing_to_do_shuts_down_even_with_no_executor() {
+    let mut fleet = start_fleet(Folder::default(), &profile(""), &[]).await;
+    fleet.client.ok("devbox_exec_readonly", json!({ "command": "true" })).await;
+    fleet.executor.stop().await;
     assert_eq!(fleet.folder.qemus().len(), 1);
-    // The guest waits a minute, which is all the patience of one wait.
-    let half_a_minute = std::time::Instant::now() + std::time::Duration::from_secs(30);
-    until("a while", async || fleet.folder.qemus().is_empty() || std::time::Instant::now() > half_a_minute).await;
     until("the VM to shut down", async || fleet.folder.qemus().is_empty()).await;
     assert!(was_unmounted(&fleet.folder));
 }

@@ -10,11 +10,11 @@ mod stand_in;
 use std::fs;
 
 use serde_json::json;
-use toolyard_e2e::{Answer, Client, Fleet, Folder, SMALL_VM, Settings, vm_image, vm_settings};
+use toolyard_e2e::{Answer, Client, EMULATED_VM, Fleet, Folder, Settings, vm_image, vm_settings};
 
 /// The shipped profile, with more lines.
 fn profile(lines: &str) -> String {
-    format!("[profiles.vm]\n{SMALL_VM}\nmemory = '512mb'\n{lines}\n")
+    format!("[profiles.vm]\n{EMULATED_VM}\nmemory = '512mb'\n{lines}\n")
 }
 
 async fn start_fleet(folder: Folder, toml: &str, settings: Settings<'_>) -> Fleet {

@@ -65,7 +65,7 @@ async fn a_vm_keeps_its_image_until_it_is_rebuilt() {
     let (client, source) = (&fleet.client, fleet.folder.join("images").display().to_string());
     assert_contains(&operate(&fleet, &["image", "import", &source]).await.unwrap(), "debian:2020-");
     fs::remove_dir_all(old).unwrap();
-    client.as_root("touch /usr/installed; echo kept | tee file > ~/file").await.succeeded();
+    client.as_root("touch /usr/installed; echo kept | tee file > /home/dev/file").await.succeeded();
     copy_image(&fleet.folder, "2021");
     operate(&fleet, &["image", "import", &source]).await.unwrap();
     assert_eq!(operate(&fleet, &["image", "prune"]).await.unwrap(), "");

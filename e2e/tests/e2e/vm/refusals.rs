@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::json;
-use toolyard_e2e::{Fleet, Folder, SMALL_VM, binary, vm_settings};
+use toolyard_e2e::{EMULATED_VM, Fleet, Folder, binary, vm_settings};
 
 use super::{copy_image, create, exec_in, profile, sh_in, start_fleet};
 use crate::assert_has;
@@ -108,7 +108,7 @@ async fn with_no_vm_site_nothing_runs_on_another() {
 #[tokio::test]
 async fn a_memory_shortfall_is_found_before_anything_is_allocated() {
     let others =
-        format!("[profiles.other]\n{SMALL_VM}\nmemory = '512mb'\n[profiles.vast]\n{SMALL_VM}\nmemory = '4096gb'");
+        format!("[profiles.other]\n{EMULATED_VM}\nmemory = '512mb'\n[profiles.vast]\n{EMULATED_VM}\nmemory = '4096gb'");
     let fleet = start_fleet(Folder::default(), &(profile("") + &others), &[("TOOLYARD_VM_MEMORY", "1gb")]).await;
     let client = &fleet.client;
     create(client, "vast", "vast").await;

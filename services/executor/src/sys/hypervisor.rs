@@ -33,9 +33,17 @@ pub fn check_kvm(account: Option<Account>) -> io::Result<()> {
         return Err(io::Error::other("it is another device"));
     }
     if let Some(Account { uid, gid }) = account {
-        let needed = if device.uid() == uid { 0o600 } else if device.gid() == gid { 0o060 } else { 0o006 };
+        let needed = if device.uid() == uid {
+            0o600
+        } else if device.gid() == gid {
+            0o060
+        } else {
+            0o006
+        };
         if device.mode() & needed != needed {
-            return Err(io::Error::other("only root may open it, and QEMU is not run as root; give it a group and mode 660"));
+            return Err(io::Error::other(
+                "only root may open it, and QEMU is not run as root; give it a group and mode 660",
+            ));
         }
     }
     File::options().read(true).write(true).open(KVM).map(drop)

@@ -168,14 +168,24 @@ impl<'a> Target<'a> {
         }
         // Closed first, or the next lease on it would find it open for writing.
         let staged = staged.into_temp_path();
+        let new = sys::open_for_reading(&staged).ok();
+        let new = new.filter(|new| self.watch == Some(Lease::Held) && sys::lease_against_writers(new) == Lease::Held);
         if sys::exchange(&staged, &self.path).is_err() {
             staged.persist(&self.path).map_err(|failure| failed(failure.error))?;
-        } else if !is_as_found(&staged) {
-            sys::exchange(&staged, &self.path).map_err(failed)?;
-            return Err(Refusal::Raced);
+            self.sync_folder();
+            return Ok(());
         }
+        if is_as_found(&staged) {
+            self.sync_folder();
+            // A writer that had looked the old file up, but not yet opened it, has had time to by now.
+            std::thread::yield_now();
+            if !new.as_ref().is_some_and(sys::lease_is_intact) || sys::lease_is_intact(file) {
+                return Ok(());
+            }
+        }
+        sys::exchange(&staged, &self.path).map_err(failed)?;
         self.sync_folder();
-        Ok(())
+        Err(Refusal::Raced)
     }
 
     fn stage(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<NamedTempFile, Failure> {

@@ -32,7 +32,7 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 pub fn run(cgroup: &Path, spec: &str) -> Result<ExitCode> {
     let spec = BerthSpec::decode(hex::decode(spec)?.as_slice())?;
     let stored = Some(disk::workspace(&spec.workspace)).filter(|_| !spec.workspace.is_empty());
-    if stored.as_ref().is_some_and(|folder| !folder.is_dir()) {
+    if stored.is_some() && !disk::has(&spec.workspace)? {
         if !spec.may_create {
             return Ok(EXIT_IF_FILES_ARE_GONE.into());
         }
@@ -68,6 +68,8 @@ fn furnish(spec: &BerthSpec, stored: Option<&Path>) -> Result<()> {
     ["upper", "work"].iter().try_for_each(|part| fs::create_dir_all(format!("{layer}/{part}")))?;
     // Without `redirect_dir`, a folder of the image cannot be renamed.
     let layers = format!("lowerdir={BASE},upperdir={layer}/upper,workdir={layer}/work,redirect_dir=on");
+    // Or the end of each read-only command would wait until the whole disk is written out.
+    let layers = if spec.read_only { layers + ",volatile" } else { layers };
     sys::mount("overlay", "root", ROOT, MountFlags::MS_NOATIME, &layers)?;
     sys::mount("proc", "proc", inside("proc"), plain, "")?;
     sys::mount("sysfs", "sys", inside("sys"), plain, "")?;

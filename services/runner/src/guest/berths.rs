@@ -100,7 +100,7 @@ impl Berth {
             return Ok(());
         }
         Err(match self.process.exit_code().await {
-            code if code == i32::from(EXIT_IF_FILES_ARE_GONE) => Status::not_found("its files are gone"),
+            code if code == i32::from(EXIT_IF_FILES_ARE_GONE) => Status::data_loss("its files are gone"),
             _ => Status::aborted(String::from_utf8_lossy(&said).trim()),
         })
     }

@@ -18,6 +18,8 @@ pub const DEVICE: &str = "/dev/vdb";
 const DATA: &str = "/data";
 const SCRATCH: &str = "/data/scratch";
 
+const DAMAGED: &str = "the disk is damaged; `toolyard vm repair` may mend it";
+
 /// The parts of a workspace that outlast its layers.
 pub const KEPT: [&str; 2] = ["files", "home"];
 
@@ -29,8 +31,7 @@ pub fn mount(has_disk: bool) -> Result<()> {
         }
         // A sparse file is all zeroes already, and shrinks again by `discard`.
         let options = "commit=1,discard,noinit_itable,no_prefetch_block_bitmaps,errors=remount-ro";
-        sys::mount("ext4", DEVICE, DATA, MountFlags::MS_NOATIME, options)
-            .context("its VM's disk is damaged; `toolyard vm repair` may mend it")?;
+        sys::mount("ext4", DEVICE, DATA, MountFlags::MS_NOATIME, options).context(DAMAGED)?;
     } else {
         sys::mount("tmpfs", "data", DATA, MountFlags::empty(), "")?;
     }
@@ -48,6 +49,11 @@ pub fn unmount() {
 
 pub fn workspace(id: &str) -> PathBuf {
     Path::new(DATA).join("workspaces").join(id)
+}
+
+/// A folder that cannot be read is not taken for one that is gone.
+pub fn has(workspace_id: &str) -> Result<bool> {
+    workspace(workspace_id).try_exists().context(DAMAGED)
 }
 
 pub fn layers(workspace_id: &str) -> PathBuf {

@@ -72,8 +72,8 @@ pub async fn repair() -> std::io::Result<RepairReport> {
 
 pub async fn export(workspace: &str) -> Result<BoxStream<'static, Result<GuestPiece, Status>>, Status> {
     let (folder, (archive, sink)) = (disk::workspace(workspace), std::io::pipe()?);
-    if !folder.is_dir() {
-        return Err(Status::not_found("its files are gone"));
+    if !disk::has(workspace).map_err(|error| Status::aborted(format!("{error:#}")))? {
+        return Err(Status::data_loss("its files are gone"));
     }
     let command = [&TAR[..], &["--create", "--sparse"], &disk::KEPT].concat();
     let finished = tokio::spawn(finish(start(&folder, &command, Stdio::null(), Some(sink.into())).await?));

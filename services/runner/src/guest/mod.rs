@@ -66,6 +66,8 @@ fn init(has_disk: bool) -> Result<()> {
     for cgroup in ["/sys/fs/cgroup", CGROUP] {
         fs::write(format!("{cgroup}/cgroup.subtree_control"), "+memory +pids")?;
     }
+    // So that, as in a container, the limit on memory is what ends a program that takes too much.
+    fs::write("/proc/sys/vm/overcommit_memory", "1")?;
     let mut modules: Vec<_> = fs::read_dir(MODULES)?.flatten().map(|entry| entry.path()).collect();
     modules.sort();
     for module in modules {
@@ -113,8 +115,8 @@ impl Contained {
             };
             let _ = announce.send(Ok(child.id()));
             let code = child.wait().ok().and_then(|status| status.code());
-            afterwards();
             report.send_replace(Some(code.unwrap_or(-1)));
+            afterwards();
         })?;
         Ok(Self { pid: started.await.map_err(std::io::Error::other)??, exit })
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::stream::BoxStream;
@@ -28,7 +29,7 @@ const PIECE_BYTES: usize = 32 << 10;
 const CLOCK_SLACK_MS: u64 = 250;
 
 /// With no berth at this many looks in a row, the VM shuts down by itself.
-const IDLE_LOOKS: u32 = 12;
+const IDLE_LOOKS: u32 = 6;
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 
 /// A runner gives what is left two seconds to stop.
@@ -38,6 +39,8 @@ pub struct Service {
     has_disk: bool,
     /// Not at boot, so that a damaged disk can be repaired.
     mounted: OnceCell<()>,
+    /// It stays so until the VM has shut down.
+    is_under_repair: AtomicBool,
     berths: Arc<Berths>,
     errands: TaskTracker,
     leaving: CancellationToken,
@@ -46,7 +49,14 @@ pub struct Service {
 impl Service {
     pub fn new(has_disk: bool) -> Self {
         let (errands, leaving) = (TaskTracker::new(), CancellationToken::new());
-        Self { has_disk, mounted: OnceCell::new(), berths: Arc::default(), errands, leaving }
+        Self {
+            has_disk,
+            mounted: OnceCell::new(),
+            is_under_repair: AtomicBool::new(false),
+            berths: Arc::default(),
+            errands,
+            leaving,
+        }
     }
 
     pub async fn until_shut_down(&self) {
@@ -67,6 +77,11 @@ impl Service {
     async fn mount(&self) -> Result<(), Status> {
         if self.leaving.is_cancelled() {
             return Err(Status::unavailable("the VM is shutting down"));
+        }
+        if self.is_under_repair.load(Ordering::Relaxed) {
+            return Err(Status::aborted(
+                "its disk is being repaired; if that was interrupted, run `toolyard vm repair` again",
+            ));
         }
         let mounted = self.mounted.get_or_try_init(async || disk::mount(self.has_disk)).await;
         mounted.copied().map_err(|error| Status::aborted(format!("{error:#}")))
@@ -156,6 +171,7 @@ impl Guest for Service {
         if self.mounted.initialized() {
             return Err(Status::aborted("the disk is in use"));
         }
+        self.is_under_repair.store(true, Ordering::Relaxed);
         Ok(Response::new(self.errands.track_future(errand::repair()).await?))
     }
 

@@ -53,7 +53,7 @@ impl Claim {
                 return Ok(Self { number, _lock: lock });
             }
         }
-        bail!("its VM has {PORTS} links already; run no more executors than that at a VM site")
+        bail!("its VM has {PORTS} links already; a VM site can have three executors, and `toolyard vm` needs the last")
     }
 }
 
@@ -83,9 +83,11 @@ impl std::error::Error for Fault {}
 impl From<Status> for Fault {
     fn from(status: Status) -> Self {
         match status.code() {
-            tonic::Code::NotFound => Self::NoFiles,
-            tonic::Code::Aborted => Self::Said(excerpt(status.message(), 600)),
-            _ => Self::Gone,
+            tonic::Code::DataLoss => Self::NoFiles,
+            tonic::Code::Unavailable | tonic::Code::Cancelled | tonic::Code::Internal => Self::Gone,
+            // Only a failure on this side has a source.
+            _ if std::error::Error::source(&status).is_some() => Self::Gone,
+            _ => Self::Said(excerpt(status.message(), 600)),
         }
     }
 }

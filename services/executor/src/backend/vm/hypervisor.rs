@@ -118,7 +118,7 @@ impl Hypervisor {
         };
         let image = self.images.open(&record.image).map_err(unavailable)?;
 
-        let turn = open_lock(&self.folder.join("boot.lock"))?;
+        let turn = open_lock(&machine.boot_lock)?;
         turn.lock()?;
         if machine.is_running() {
             return Ok(());

@@ -105,7 +105,7 @@ impl Isolation for Vms {
         self.notes(workspace).read_only_jobs()
     }
 
-    /// The VM stays up for a minute, since one such command is often followed by another.
+    /// The VM stays up for half a minute, since one such command is often followed by another.
     fn discard(&self, workspace: &Workspace, job: &JobId) {
         let _ = sys::remove_tree(&self.notes(workspace).read_only_folder().join(job.as_str()));
         if let Some(machine) = self.home(workspace) {

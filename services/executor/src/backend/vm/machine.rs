@@ -16,7 +16,7 @@ use toolyard_common::lifecycle::Backoff;
 use toolyard_proto::unix_ms;
 use toolyard_proto::v1::{Empty, StopBerth};
 
-use super::guest::{Claim, Guest, within};
+use super::guest::{Claim, Fault, Guest, within};
 use super::qemu::CONSOLE;
 use crate::sys;
 
@@ -63,14 +63,26 @@ pub struct Machine {
     pub folder: PathBuf,
     /// Outside the folder, which need not exist.
     lock: PathBuf,
+    /// The site's. Whoever starts a QEMU holds it.
+    pub boot_lock: PathBuf,
     boot_timeout: Duration,
     guest: tokio::sync::Mutex<Option<Arc<Guest>>>,
+    /// Held while a link is being made.
+    linking: tokio::sync::Mutex<()>,
 }
 
 impl Machine {
     pub fn new(site_folder: &Path, name: &str, boot_timeout: Duration) -> Self {
         let [folder, lock] = ["machines", "locks"].map(|kind| site_folder.join(kind).join(name));
-        Self { name: name.to_owned(), folder, lock, boot_timeout, guest: tokio::sync::Mutex::default() }
+        Self {
+            name: name.to_owned(),
+            folder,
+            lock,
+            boot_lock: site_folder.join("boot.lock"),
+            boot_timeout,
+            guest: tokio::sync::Mutex::default(),
+            linking: tokio::sync::Mutex::default(),
+        }
     }
 
     pub fn disk(&self) -> PathBuf {
@@ -138,7 +150,7 @@ impl Machine {
 
     /// Whether this process is waiting for the guest to take its link.
     pub fn is_booting(&self) -> bool {
-        self.guest.try_lock().is_err()
+        self.linking.try_lock().is_err()
     }
 
     /// A guest that does not take the link is ended.
@@ -147,6 +159,9 @@ impl Machine {
         if let Some(guest) = current.as_ref().filter(|guest| !guest.closed.is_cancelled()) {
             return Ok(guest.clone());
         }
+        let _linking = self.linking.lock().await;
+        // It counts as running a moment before it has its sockets.
+        drop(lock(&self.boot_lock, File::try_lock_shared).await?);
         let (claim, run) = (Claim::take(&self.folder)?, self.last_run());
         let age = Duration::from_millis(unix_ms().saturating_sub(run.as_ref().map_or(0, |run| run.started_unix_ms)));
         let limit = self.boot_timeout.saturating_sub(age).max(self.answer_limit().min(self.boot_timeout));
@@ -168,11 +183,16 @@ impl Machine {
     pub async fn stop_berth(&self, name: String, grace: Duration) {
         let Some(run) = self.run() else { return };
         let request = StopBerth { name, grace_ms: toolyard_proto::millis(grace) };
-        if let Ok(guest) = self.guest().await
-            && let Err(fault) = within(grace + self.answer_limit(), guest.client().stop(request)).await
-        {
-            tracing::warn!(vm = self.name, "ending the VM, as a workspace in it was not stopped: {fault}");
-            self.end(Some(run)).await;
+        for is_last_try in [false, true] {
+            let Ok(guest) = self.guest().await else { return };
+            match within(grace + self.answer_limit(), guest.client().stop(request.clone())).await {
+                Ok(_) => return,
+                Err(Fault::Gone) if !is_last_try => guest.closed.cancel(),
+                Err(fault) => {
+                    tracing::warn!(vm = self.name, "ending the VM, as a workspace in it was not stopped: {fault}");
+                    return self.end(Some(run)).await;
+                }
+            }
         }
     }
 

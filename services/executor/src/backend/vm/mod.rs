@@ -173,6 +173,7 @@ impl Backend for Vms {
             may_make_disk: *purpose == Purpose::Replacement { even_empty: true },
         };
         notes.write(Note::Name, &workspace.name)?;
+        let _shared = machine.share().await?;
         if let Purpose::ReadOnly(job) = purpose {
             data_dir::create(&notes.read_only_folder().join(job.as_str()))?;
         } else {
@@ -180,7 +181,6 @@ impl Backend for Vms {
             self.settle_replacement(workspace, false).await?;
             notes.clear(Note::LastSeen);
         }
-        let _shared = machine.share().await?;
         if *purpose == Purpose::Main {
             notes.set(Note::Awake)?;
         }

@@ -41,13 +41,16 @@ pub struct Hardware {
 impl Hardware {
     pub fn of(settings: &Settings, profile: &Profile) -> Result<Self> {
         let kvm = match cfg!(target_arch = "x86_64") {
-            true => sys::check_kvm(sys::account_for_qemu(settings.vm_user)).map_err(|error| format!("/dev/kvm: {error}")),
+            true => {
+                sys::check_kvm(sys::account_for_qemu(settings.vm_user)).map_err(|error| format!("/dev/kvm: {error}"))
+            }
             false => Err("guests are x86-64, and this machine is not".to_owned()),
         };
         if let Some(cause) = kvm.as_ref().err().filter(|_| !profile.vm.emulation) {
             bail!("its worker cannot use KVM ({cause}), and its profile does not allow emulation (vm.emulation)");
         }
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // With several emulated processors, QEMU 7.2 now and then crashes a kernel that patches itself as it boots.
+        let cores = std::thread::available_parallelism().ok().filter(|_| kvm.is_ok()).map_or(1, usize::from);
         let cpus = (1..cores).find(|count| profile.cpus().is_some_and(|cpus| cpus <= *count as f64)).unwrap_or(cores);
         // The guest's kernel comes on top of what its workspaces may use.
         let limit = profile.memory().unwrap_or_default();

@@ -51,7 +51,12 @@ impl Recipe {
         drop(pack);
 
         let last_lines = follow(BufReader::new(log), progress);
-        let (bootstrapped, packed) = (bootstrap.wait()?, packer.wait()?);
+        let bootstrapped = bootstrap.wait()?;
+        if !bootstrapped.success() {
+            // It can hang on an archive that is cut short.
+            packer.kill()?;
+        }
+        let packed = packer.wait()?;
         let complaints = if packed.success() { String::new() } else { fs::read_to_string(complaints)? };
         ensure!(
             bootstrapped.success() && packed.success(),
