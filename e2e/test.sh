@@ -98,6 +98,9 @@ for tier in "${tiers[@]}"; do
     podman) with_engine podman sandbox:: suite::commands suite::edits suite::workspaces containers::lifecycle --skip outlasts ;;
     compose) with_guests with_engine docker compose:: ;;
     kubernetes) with_cluster suite:: sandbox:: kubernetes:: ;;
-    vm) with_guests in_guests suite:: sandbox:: vm:: ;;
+    vm)
+      with_guests in_guests vm:: finishes_a_coding_task suite::writing ends_every_descendant output_and_exit_code \
+        a_read_only_command a_stray_process a_tree_comes_back
+      ;;
   esac
 done

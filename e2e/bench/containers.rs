@@ -65,7 +65,7 @@ pub async fn run(report: &mut Report) {
     report.figure("`docker run --rm`, to its exit", &format!("{:.1} ms", whole.median_ms()));
 }
 
-pub fn compare(report: &mut Report, what: &str, ours: &mut Times, theirs: &mut Times, peer: &str, most: f64) {
+fn compare(report: &mut Report, what: &str, ours: &mut Times, theirs: &mut Times, peer: &str, most: f64) {
     let (ours, theirs) = (ours.median_ms(), theirs.median_ms());
     let figure = format!("{ours:.1} ms, {:.3} of {peer} at {theirs:.1} ms (target: at most {most})", ours / theirs);
     report.target(what, &figure, ours <= theirs * most);

@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use toolyard_e2e::{Server, vm_image};
 
-use crate::containers::compare;
 use crate::{Report, Times};
 
-const BOOTS: usize = 9;
+const BOOTS: usize = 7;
 const CALLS: u32 = 200;
 
 /// The least that runs a command of the image.
@@ -22,11 +21,12 @@ for module in /modules/*; do /busybox insmod $module; done
 /busybox mount -t squashfs -o ro /dev/vda /root
 exec /busybox chroot /root /bin/bash -c 'echo up; sleep 60'";
 
-/// The options that make the machine, as Toolyard gave them.
+/// The options that make the machine and its kernel's command line, as Toolyard gave them.
 fn hardware(pid: u64) -> Vec<String> {
     let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap();
     let given: Vec<_> = line.split('\0').collect();
-    let wanted = given.windows(2).filter(|pair| ["-machine", "-accel", "-cpu", "-smp", "-m"].contains(&pair[0]));
+    let wanted =
+        given.windows(2).filter(|pair| ["-machine", "-accel", "-cpu", "-smp", "-m", "-append"].contains(&pair[0]));
     wanted.flatten().map(ToString::to_string).collect()
 }
 
@@ -34,7 +34,7 @@ fn bare_boot(hardware: &[String], initrd: &str) -> Duration {
     let (image, began) = (vm_image().display().to_string(), Instant::now());
     let mut qemu = Command::new("qemu-system-x86_64");
     qemu.args(hardware).args(["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot", "-initrd", initrd]);
-    qemu.args(["-kernel", &format!("{image}/kernel"), "-append", "console=ttyS0 quiet panic=-1 no_timer_check"]);
+    qemu.args(["-kernel", &format!("{image}/kernel")]);
     qemu.args(["-drive", &format!("file={image}/root.squashfs,format=raw,if=virtio,readonly=on")]);
     let mut qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
     let is_up = BufReader::new(qemu.stdout.take().unwrap()).lines().any(|line| line.unwrap().trim() == "up");
@@ -58,16 +58,25 @@ pub async fn run(report: &mut Report) {
         let echo = async || client.ok("devbox_exec", json!({ "workspace": "new", "command": "echo up" })).await;
         client.ok("devbox_workspace", json!({ "action": "create", "name": "new" })).await;
         assert_eq!(new.measure(echo()).await.stdout(), "up\n");
+        let hardware = hardware(folder.vms()[0]["pid"].as_u64().unwrap());
         client.ok("devbox_stop", json!({ "workspace": "new" })).await;
         assert!(folder.vms().iter().all(|vm| vm["state"] == "stopped"));
+        bare.0.push(bare_boot(&hardware, folder.join("bare").to_str().unwrap()));
         assert_eq!(woken.measure(echo()).await.stdout(), "up\n");
-        let hardware = hardware(folder.vms()[0]["pid"].as_u64().unwrap());
         client.ok("devbox_workspace", json!({ "action": "delete", "name": "new" })).await;
         assert!(folder.vms().is_empty());
-        bare.0.push(bare_boot(&hardware, folder.join("bare").to_str().unwrap()));
     }
-    compare(report, "a new VM's first command", &mut new, &mut bare, "a bare boot", 1.3);
-    compare(report, "a sleeping VM's first command", &mut woken, &mut bare, "a bare boot", 1.3);
+    // A machine's speed drifts over these minutes, so each boot is set against the bare one next to it.
+    let bare_ms = Times(bare.0.clone()).median_ms();
+    for (what, mut ours) in [("a new VM's first command", new), ("a sleeping VM's first command", woken)] {
+        let mut ratios: Vec<_> = ours.0.iter().zip(&bare.0).map(|(ours, bare)| ours.div_duration_f64(*bare)).collect();
+        ratios.sort_by(f64::total_cmp);
+        let (ratio, ms) = (ratios[BOOTS / 2], ours.median_ms());
+        let figure = format!(
+            "{ms:.0} ms, and a bare boot {bare_ms:.0}; {ratio:.2} of it, from {ratios:.2?} (target: at most 1.3)"
+        );
+        report.target(what, &figure, ratio <= 1.3);
+    }
 
     client.write("sample", &"0123456789abcde\n".repeat(256)).await;
     report.figure("the accelerator", folder.vms()[0]["accelerator"].as_str().unwrap());

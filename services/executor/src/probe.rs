@@ -167,6 +167,11 @@ impl Worker {
     pub async fn keep_sightings(self: Arc<Self>, workspace: Arc<Workspace>) {
         loop {
             tokio::time::sleep(self.settings.heartbeat).await;
+            // A sandbox's first commands go first.
+            let is_settled = |link: Arc<Link>| link.opened.elapsed() >= self.settings.heartbeat;
+            if workspace.isolation().is_some() && !workspace.main.open_link().is_some_and(is_settled) {
+                continue;
+            }
             let is_busy = !workspace.tracked.lock().is_empty();
             let (size_is_due, versions_are_due) = {
                 let mut seen = workspace.seen.0.lock();

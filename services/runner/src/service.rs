@@ -19,7 +19,7 @@ use toolyard_proto::v1::runner_server::Runner;
 use toolyard_proto::v1::*;
 use toolyard_proto::{JobId, MAX_HELD_JOB_BYTES, TIMING_HEADER, unix_ms};
 
-use crate::commands::{self, Commands};
+use crate::commands::Commands;
 use crate::gate::{self, Attachment, Gate};
 use crate::sandbox::Sandbox;
 use crate::state_dir::StateDir;
@@ -84,7 +84,7 @@ impl Service {
         }
         self.retired.cancel();
         if self.sandbox.is_some() {
-            self.state.note_ended_by_sleep(&commands::strays().await);
+            self.state.note_ended_by_sleep(&self.commands.strays().await);
             self.commands.end_every_process().await;
         } else if is_disposable {
             self.commands.end_all().await;
@@ -224,7 +224,7 @@ impl Runner for Service {
     async fn retire(&self, request: Request<Fenced>) -> Answer<RetireReply> {
         self.admit(request.get_ref().epoch)?;
         // A sandbox's processes would end with its runner.
-        if (self.sandbox.is_none() || commands::strays().await.is_empty()) && self.work.is_empty() {
+        if (self.sandbox.is_none() || self.commands.strays().await.is_empty()) && self.work.is_empty() {
             self.retired.cancel();
         }
         Ok(Response::new(RetireReply { retired: self.retired.is_cancelled() }))

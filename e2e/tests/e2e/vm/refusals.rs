@@ -94,7 +94,7 @@ async fn with_no_vm_site_nothing_runs_on_another() {
     let mut worker = fleet.folder.executor("vms", &settings);
     client.await_workers(2).await;
     client.ok("devbox_workspace", make).await;
-    assert_eq!(sh_in(client, "w", "hostname").await, "workspace\n");
+    assert_eq!(sh_in(client, "w", "hostname; echo $SHELL").await, "workspace\n/usr/bin/bash\n");
     worker.stop().await;
     assert_refused(&fleet, "w", "NO_WORKER", &["at the site vms"]).await;
 

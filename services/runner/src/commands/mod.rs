@@ -122,6 +122,14 @@ impl Commands {
         processes::end(Kin::All, GRACE_BEFORE_SLEEP).await;
     }
 
+    /// In a sandbox: the command lines of the first few processes that belong to no running command or probe.
+    pub async fn strays(&self) -> Vec<String> {
+        let groups = self.launcher.processes.groups();
+        let pids = processes::find(Kin::All).await.into_iter();
+        let strays = pids.filter(|pid| sys::group_of(*pid).is_some_and(|group| !groups.contains(&group)));
+        strays.take(MAX_STRAYS_NAMED).map(|pid| excerpt(&sys::command_line(pid), 100)).collect()
+    }
+
     pub fn any_is_running(&self) -> bool {
         self.executions.lock().values().any(|execution| !execution.has_ended())
     }
@@ -150,12 +158,6 @@ impl Commands {
             execution.finish(outcome);
         });
     }
-}
-
-/// In a sandbox: the command lines of the first few processes besides the runner.
-pub async fn strays() -> Vec<String> {
-    let pids = processes::find(Kin::All).await;
-    pids.into_iter().take(MAX_STRAYS_NAMED).map(|pid| excerpt(&sys::command_line(pid), 100)).collect()
 }
 
 struct PromoteUnlessAnswered<'a>(&'a Execution);

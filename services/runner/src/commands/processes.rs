@@ -54,6 +54,11 @@ impl Processes {
         Ok(processes)
     }
 
+    /// Of the commands that have not ended.
+    pub fn groups(&self) -> Vec<u32> {
+        self.children.lock().awaited.keys().copied().collect()
+    }
+
     pub fn spawn(&self, command: &mut Command, as_root: bool) -> io::Result<Started> {
         // Locked throughout, so that the child cannot be reaped before it is awaited.
         let mut children = self.children.lock();

@@ -41,8 +41,8 @@ impl Sandbox {
             set(&name.to_string_lossy(), &value.to_string_lossy());
         }
         if config.shell.is_empty() {
-            config.shell =
-                which::which("bash").map_or_else(|_| "/bin/sh".to_owned(), |bash| bash.display().to_string());
+            let bash = which::which("bash").or_else(|_| which::which_in("bash", Some(DEFAULT_PATH), "/"));
+            config.shell = bash.map_or_else(|_| "/bin/sh".to_owned(), |bash| bash.display().to_string());
         }
         set("SHELL", &config.shell);
         set("HOME", &self.account.home);

@@ -168,6 +168,10 @@ pub fn parent_of(pid: u32) -> Option<u32> {
     Process::read(pid).map(|process| process.parent)
 }
 
+pub fn group_of(pid: u32) -> Option<u32> {
+    Process::read(pid).map(|process| process.group)
+}
+
 struct Process {
     pid: u32,
     parent: u32,

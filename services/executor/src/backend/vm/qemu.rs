@@ -104,7 +104,9 @@ impl Launch<'_> {
         add("-kernel", &files.add_by_path(kernel));
         add("-initrd", &files.add_by_path(first_files(self.folder, modules, self.runner)?));
         let no_disk = if self.disk.is_none() { " --no-disk" } else { "" };
-        add("-append", &format!("console=ttyS0 quiet panic=-1 no_timer_check -- guest init{no_disk}"));
+        // An emulator translates a program anew for each address that it is loaded at.
+        let tuning = if is_emulated { " norandmaps" } else { "" };
+        add("-append", &format!("console=ttyS0 quiet panic=-1 no_timer_check{tuning} -- guest init{no_disk}"));
         let disks = [("base", Some(root), "read-only=on,locking=off"), ("disk", self.disk, "discard=unmap")];
         for (name, file, options) in disks.into_iter().filter_map(|(name, file, options)| Some((name, file?, options)))
         {
