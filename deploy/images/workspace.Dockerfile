@@ -13,5 +13,5 @@ RUN printf '%s\n' 'export PATH="$HOME/.local/bin:$PATH"' 'export NPM_CONFIG_PREF
         > /etc/profile.d/home-installs.sh
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 LANG=C.UTF-8
 
-# A pod starts without root, so the runner cannot add its user there.
-RUN useradd --uid 1000 --user-group --home-dir /home/dev --no-create-home --shell /bin/bash dev
+# A pod starts without root, so the runner cannot add its user there. Some bases have one with that id.
+RUN getent passwd 1000 || useradd --uid 1000 --user-group --home-dir /home/dev --no-create-home --shell /bin/bash dev
