@@ -21,6 +21,15 @@ x-worker-settings: &worker-settings
   ENABLE_HOST_EXEC: "false"
   HOST_WORKSPACE_PATH: ""
 
+# What .env has for the gateway stays out.
+x-not-the-gateway: &not-the-gateway
+  TOOLYARD_TOKEN: ""
+  TOOLYARD_SECRET_KEY: ""
+  TOOLYARD_OIDC_CLIENT_SECRET: ""
+  TOOLYARD_GITHUB_CLIENT_ID: ""
+  TOOLYARD_GITHUB_CLIENT_SECRET: ""
+  TUNNEL_TOKEN: ""
+
 services:
   secrets:
     <<: *toolyard
@@ -68,6 +77,28 @@ services:
     volumes: [secrets:/secrets:ro, "./config:/config:ro,z"]
     networks: [inside]
 
+  research:
+    <<: *service
+    command: [research]
+    user: "10003:10003"
+    stop_grace_period: 30s
+    depends_on: { jobs: { condition: service_healthy } }
+    environment:
+      <<: [*worker-settings, *not-the-gateway]
+      DATABASE_URL_FILE: /secrets/research-database-url
+      NATS_URL_FILE: /secrets/research-nats-url
+      TOOLYARD_HEALTH_LISTEN: 127.0.0.1:8101
+    volumes: [secrets:/secrets:ro, "./config:/config:ro,z"]
+    networks: [inside, web]
+
+  # A search provider of your own; see docs/research.md.
+  searxng:
+    image: ${SEARXNG_IMAGE:-searxng/searxng:latest}
+    profiles: [searxng]
+    restart: unless-stopped
+    configs: [{ source: searxng, target: /etc/searxng/settings.yml }]
+    networks: [web]
+
   gateway:
     <<: *service
     command: [gateway]
@@ -93,20 +124,14 @@ services:
     stop_grace_period: 30s
     depends_on: { jobs: { condition: service_healthy } }
     environment: &executor-settings
-      <<: *worker-settings
+      <<: [*worker-settings, *not-the-gateway]
       TOOLYARD_DATA_DIR: /site
       NATS_URL_FILE: /site/nats-url
       TOOLYARD_SITE: compose
       TOOLYARD_HEALTH_LISTEN: 127.0.0.1:8101
       DOCKER_HOST: unix:///run/engine.sock
-      # What .env has for the others stays out.
       DATABASE_URL: ""
-      TOOLYARD_TOKEN: ""
-      TOOLYARD_SECRET_KEY: ""
-      TOOLYARD_OIDC_CLIENT_SECRET: ""
-      TOOLYARD_GITHUB_CLIENT_ID: ""
-      TOOLYARD_GITHUB_CLIENT_SECRET: ""
-      TUNNEL_TOKEN: ""
+      TOOLYARD_BRAVE_API_KEY: ""
     volumes: [site:/site, "${ENGINE_SOCKET:-/var/run/docker.sock}:/run/engine.sock", "./config:/config:ro,z"]
     networks: [inside, outside]
 
@@ -165,6 +190,15 @@ services:
 networks:
   inside: { internal: true }
   outside:
+  web:
+
+configs:
+  searxng:
+    # Only the research service can reach it, and its key signs nothing that is used.
+    content: |
+      use_default_settings: true
+      server: { secret_key: toolyard, limiter: false, image_proxy: false }
+      search: { formats: [json] }
 
 volumes:
   secrets:

@@ -13,7 +13,7 @@ cd "$root"
 source deploy/prerequisites.sh
 
 plain_tiers=(unit host)
-all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes vm)
+all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes vm research)
 
 tiers=()
 selection=()
@@ -79,6 +79,14 @@ in_guests() {
   black_box "$@"
 }
 
+with_pages() {
+  local rig=(e2e/rig/no-way-out.sh)
+  export TOOLYARD_E2E_DOCUMENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/documents
+  install_missing ip:iproute2
+  e2e/rig/documents.sh "$TOOLYARD_E2E_DOCUMENTS"
+  black_box "$@"
+}
+
 for tier in "${tiers[@]}"; do
   echo "== $tier"
   case $tier in
@@ -102,5 +110,6 @@ for tier in "${tiers[@]}"; do
       with_guests in_guests vm:: finishes_a_coding_task suite::writing ends_every_descendant output_and_exit_code \
         a_read_only_command a_stray_process a_tree_comes_back
       ;;
+    research) with_pages research:: --show-output ;;
   esac
 done

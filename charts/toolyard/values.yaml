@@ -23,7 +23,7 @@ config: ""
 configFiles: {}
 
 # Empty: the chart makes one at the first install, and keeps it. Its keys are token, secret-key, postgres-password,
-# and nats-USER-password for gateway, jobs, site and operator, and for vm if that is enabled.
+# and nats-USER-password for gateway, jobs, research, site and operator, and for vm if that is enabled.
 existingSecret: ""
 
 gateway:
@@ -50,6 +50,36 @@ jobs:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+
+# The web tools.
+research:
+  enabled: true
+  replicas: 2
+  # A secret whose keys are settings for it alone, such as TOOLYARD_BRAVE_API_KEY.
+  secretSettings: ""
+  # Each of its three to five parsers may take 512Mi for a hostile document.
+  resources:
+    requests: { cpu: 100m, memory: 128Mi }
+    limits: { memory: 3Gi }
+  autoscaling: { enabled: false, minReplicas: 2, maxReplicas: 6, cpuPercent: 300, metrics: [] }
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+# A search provider of your own, which `web` discovery then uses.
+searxng:
+  enabled: false
+  image: searxng/searxng:latest
+  # Its settings.yml. Only the research service may reach it, and its key signs nothing that is used.
+  settings:
+    use_default_settings: true
+    server: { secret_key: toolyard, limiter: false, image_proxy: false }
+    search: { formats: [json] }
+  resources:
+    requests: { cpu: 50m, memory: 256Mi }
+  nodeSelector: {}
+  tolerations: []
 
 executor:
   replicas: 2
@@ -129,7 +159,7 @@ nats:
     requests: { cpu: 50m, memory: 64Mi }
   nodeSelector: {}
   tolerations: []
-  # A secret whose keys gateway, jobs, site, operator and, if that is enabled, vm are the NATS_URLs to use instead.
+  # A secret whose keys gateway, jobs, research, site, operator and, if that is enabled, vm are the NATS_URLs to use instead.
   urlsSecret: ""
   # Those servers' port, for the network policy.
   port: 4222

@@ -8,6 +8,7 @@ mod identity;
 mod jobs;
 mod latency;
 mod pods;
+mod research;
 mod scale;
 mod vm;
 
@@ -39,6 +40,9 @@ async fn main() -> ExitCode {
     }
     if is_wanted("idle") {
         scale::idle_sites(&mut report).await;
+    }
+    if is_wanted("research") {
+        research::run(&mut report).await;
     }
     // Only by name: these run in a rig's network namespace, with its back end as every server's.
     if names == ["containers"] {

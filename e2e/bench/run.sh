@@ -12,6 +12,8 @@ install_missing python3:python3 venv:python3-venv npm:npm
 export TOOLYARD_E2E_ROOT=$root
 export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
 e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
+export TOOLYARD_E2E_DOCUMENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/documents
+[[ $# -gt 0 && " $* " != *" research "* ]] || e2e/rig/documents.sh "$TOOLYARD_E2E_DOCUMENTS"
 cargo build --locked --release --workspace --bins --example bench
 bench=${CARGO_TARGET_DIR:-target}/release/examples/bench
 if [ "$*" = containers ]; then

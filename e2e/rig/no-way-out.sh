@@ -19,4 +19,4 @@ mount --bind "$files/resolv.conf" /etc/resolv.conf
 # So that guests are emulated on every machine, unless TOOLYARD_E2E_KVM is set.
 [ ! -e /dev/kvm ] || [ -n "${TOOLYARD_E2E_KVM:-}" ] || mount --bind /dev/null /dev/kvm
 trap 'rm -r "$files"' EXIT
-"$@"
+TOOLYARD_E2E_NO_WAY_OUT=1 "$@"

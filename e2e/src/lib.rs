@@ -12,6 +12,7 @@ mod process;
 mod proxy;
 mod rigs;
 mod stack;
+pub mod web;
 
 use std::fmt::Debug;
 use std::path::PathBuf;

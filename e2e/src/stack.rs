@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+use std::sync::LazyLock;
 
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
@@ -38,7 +39,12 @@ impl Folder {
 
     pub fn environment(&self) -> Vec<(&'static str, std::ffi::OsString)> {
         let path = std::env::var_os("PATH").unwrap();
-        vec![("PATH", path), ("HOME", self.join("home").into()), ("TOOLYARD_DATA_DIR", self.join("data").into())]
+        // So that no test's search leaves the machine.
+        static NO_PROVIDER: LazyLock<String> = LazyLock::new(|| format!("http://127.0.0.1:{}", free_port()));
+        let providers =
+            ["TOOLYARD_BRAVE_URL", "TOOLYARD_CROSSREF_URL", "TOOLYARD_DUCKDUCKGO_URL", "TOOLYARD_WIKIPEDIA_URL"];
+        let own = [("PATH", path), ("HOME", self.join("home").into()), ("TOOLYARD_DATA_DIR", self.join("data").into())];
+        own.into_iter().chain(providers.map(|name| (name, NO_PROVIDER.as_str().into()))).collect()
     }
 
     pub fn toolyard(&self, arguments: &[&str], settings: Settings) -> Command {
@@ -222,6 +228,13 @@ impl Fleet {
         let (process, client) = self.folder.gateway(&self.postgres.url(), &[&self.settings(), changes].concat());
         client.await_workers(1).await;
         (process, client)
+    }
+
+    /// Starts a replica of the research service.
+    pub async fn research(&self) -> Process {
+        let process = self.folder.service("research", &[("DATABASE_URL", &self.postgres.url())], &self.settings());
+        crate::until("the research service", async || process.log().contains("is ready")).await;
+        process
     }
 
     /// Runs one of the operator's commands, which must succeed.

@@ -203,3 +203,18 @@ impl v1::Fault {
         self.code.is_empty()
     }
 }
+
+impl v1::ResearchSpec {
+    pub fn search(&self) -> &v1::SearchSpec {
+        static NONE: LazyLock<v1::SearchSpec> = LazyLock::new(v1::SearchSpec::default);
+        self.search.as_ref().unwrap_or(&NONE)
+    }
+}
+
+impl v1::Document {
+    /// Empty unless it was parsed.
+    pub fn content(&self) -> &v1::Content {
+        static NONE: LazyLock<v1::Content> = LazyLock::new(v1::Content::default);
+        self.content.as_ref().unwrap_or(&NONE)
+    }
+}

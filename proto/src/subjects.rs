@@ -153,6 +153,31 @@ pub fn holder() -> Subject<HolderRequest, Workspace> {
     Subject::new("svc.jobs.holder")
 }
 
+pub fn submit_orchestration() -> Subject<SubmitOrchestration, ToolResult> {
+    Subject::new("svc.jobs.submit")
+}
+
+pub fn take_orchestration() -> Subject<TakeOrchestration, Taken> {
+    Subject::new("svc.jobs.take")
+}
+
+pub fn report_orchestration() -> Subject<OrchestrationReport, JobProgress> {
+    Subject::new("svc.jobs.progress")
+}
+
+pub fn find_orchestration() -> Subject<FindOrchestration, FoundOrchestration> {
+    Subject::new("svc.jobs.find")
+}
+
+/// Tells the replicas of the service `kind` that one of its jobs is queued, or is to stop.
+pub fn wake_service(kind: &str) -> Subject<Empty> {
+    Subject::new(format!("svc.{kind}.wake"))
+}
+
+pub fn research_call() -> Subject<ToolCall, ToolResult> {
+    Subject::new("svc.research.call")
+}
+
 pub fn jobs_echo() -> Subject<Empty, Empty> {
     Subject::new("svc.jobs.echo")
 }
@@ -189,6 +214,7 @@ impl Permissions {
             "svc.jobs.view",
             "svc.jobs.owner",
             "svc.jobs.holder",
+            "svc.research.call",
             "svc.gateway.cancelled",
             "svc.gateway.revocations",
             "site.*.executor.*.call",
@@ -202,6 +228,7 @@ impl Permissions {
         let publish = [
             "svc.jobs.echo",
             "svc.jobs.changed",
+            "svc.*.wake",
             "site.*.executor.*.ping",
             "site.*.executor.*.wake",
             "site.*.executor.*.inspect",
@@ -210,6 +237,11 @@ impl Permissions {
             "site.*.executor.*.refresh",
         ];
         Self::of_service("jobs", &publish, &["svc.jobs.*", "site.*.jobs.*"])
+    }
+
+    pub fn research() -> Self {
+        let publish = ["svc.jobs.submit", "svc.jobs.take", "svc.jobs.progress", "svc.jobs.find"];
+        Self::of_service("research", &publish, &["svc.research.*"])
     }
 
     pub fn site(site: &SiteId) -> Self {

@@ -1,7 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
 {{- $pods := dict }}
-{{- range list "gateway" "jobs" "executor" "vm" "migrate" "test" "tunnel" "postgres" "nats" }}
+{{- range list "gateway" "jobs" "research" "searxng" "executor" "vm" "migrate" "test" "tunnel" "postgres" "nats" }}
 {{- $_ := set $pods . (dict "podSelector" (dict "matchLabels" (include "toolyard.selector" (list $ .) | fromYaml))) }}
 {{- end }}
 
@@ -13,6 +13,7 @@
 {{- if .Values.nats.urlsSecret }}{{ $nats = dict "ports" (list (dict "port" .Values.nats.port)) }}{{ end }}
 {{- $gateway := dict "to" (list $pods.gateway) "ports" (list (dict "port" 8100)) }}
 {{- $https := dict "ports" (list (dict "port" 443)) }}
+{{- $web := dict "ports" (list (dict "port" 80) (dict "port" 443)) }}
 {{- $apiAndWeb := dict "ports" (list (dict "port" 80) (dict "port" 443) (dict "port" 6443) (dict "port" 8443)) }}
 {{- $cloudflare := dict "ports" (list (dict "port" 7844) (dict "port" 7844 "protocol" "UDP")) }}
 {{- $more := $policy.extraEgress }}
@@ -36,14 +37,23 @@
 {{- if .Values.cloudflareTunnel.enabled }}
 {{- $_ := set $rules "tunnel" (dict "egress" (list $gateway $https $cloudflare)) }}
 {{- end }}
+{{- $search := list }}
+{{- if .Values.searxng.enabled }}
+{{- $port := list (dict "port" 8080) }}
+{{- $search = list (dict "to" (list $pods.searxng) "ports" $port) }}
+{{- $_ := set $rules "searxng" (dict "ingress" (list (dict "from" (list $pods.research) "ports" $port)) "egress" (list $web)) }}
+{{- end }}
+{{- if .Values.research.enabled }}
+{{- $_ := set $rules "research" (dict "ingress" $metrics "egress" (concat (list $postgres $nats $web) $search $more)) }}
+{{- end }}
 {{- if .Values.vm.enabled }}
-{{- $_ := set $rules "vm" (dict "ingress" $metrics "egress" (concat (list $nats $https (dict "ports" (list (dict "port" 80)))) $more)) }}
+{{- $_ := set $rules "vm" (dict "ingress" $metrics "egress" (concat (list $nats $web) $more)) }}
 {{- end }}
 {{- if .Values.postgres.bundled }}
-{{- $_ := set $rules "postgres" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.migrate) "ports" (list (dict "port" 5432))))) }}
+{{- $_ := set $rules "postgres" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.research $pods.migrate) "ports" (list (dict "port" 5432))))) }}
 {{- end }}
 {{- if .Values.nats.bundled }}
-{{- $_ := set $rules "nats" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.executor $pods.vm $pods.test) "ports" (list (dict "port" 4222))))) }}
+{{- $_ := set $rules "nats" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.research $pods.executor $pods.vm $pods.test) "ports" (list (dict "port" 4222))))) }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -1,5 +1,5 @@
 {{- $secret := include "toolyard.secret" . }}
-{{- range $service := list "gateway" "jobs" "executor" }}
+{{- range $service := list "gateway" "jobs" "executor" (ternary "research" "" .Values.research.enabled) | compact }}
 {{- $values := get $.Values $service }}
 {{- $which := list $ $service }}
 ---
@@ -56,6 +56,8 @@ spec:
             - configMapRef: { name: {{ include "toolyard.name" $ }}-settings }
             {{- if and (eq $service "gateway") $.Values.secretSettings }}
             - secretRef: { name: {{ quote $.Values.secretSettings }} }
+            {{- else if and (eq $service "research") $values.secretSettings }}
+            - secretRef: { name: {{ quote $values.secretSettings }} }
             {{- end }}
           env:
             {{- include "toolyard.natsUrl" (list $ "NATS_URL" (ternary "site" $service (eq $service "executor"))) | nindent 12 }}

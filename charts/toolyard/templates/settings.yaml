@@ -1,8 +1,8 @@
 {{- $name := include "toolyard.name" . }}
 {{- $given := dict }}
 {{- range $key, $value := .Values.settings }}
-{{- if has $key (list "DATABASE_URL" "NATS_URL" "OTEL_EXPORTER_OTLP_HEADERS" "TOOLYARD_GITHUB_CLIENT_ID" "TOOLYARD_GITHUB_CLIENT_SECRET" "TOOLYARD_OIDC_CLIENT_SECRET" "TOOLYARD_SECRET_KEY" "TOOLYARD_TOKEN") }}
-{{- fail (printf "settings.%s belongs in a secret; see secretSettings, extraEnv, existingSecret, postgres.urlSecret and nats.urlsSecret in values.yaml" $key) }}
+{{- if has $key (list "DATABASE_URL" "NATS_URL" "OTEL_EXPORTER_OTLP_HEADERS" "TOOLYARD_BRAVE_API_KEY" "TOOLYARD_GITHUB_CLIENT_ID" "TOOLYARD_GITHUB_CLIENT_SECRET" "TOOLYARD_OIDC_CLIENT_SECRET" "TOOLYARD_SECRET_KEY" "TOOLYARD_TOKEN") }}
+{{- fail (printf "settings.%s belongs in a secret; see secretSettings, research.secretSettings, extraEnv, existingSecret, postgres.urlSecret and nats.urlsSecret in values.yaml" $key) }}
 {{- end }}
 {{- $_ := set $given $key (include "toolyard.text" $value) }}
 {{- end }}
@@ -12,6 +12,9 @@
 {{- $_ := set $given "TOOLYARD_ALLOWED_HOSTS" (append $hosts (get $given "TOOLYARD_ALLOWED_HOSTS") | compact | join ",") }}
 
 {{- $defaults := dict "TOOLYARD_LOG_FORMAT" "json" "TOOLYARD_LOG_RESERVE" "0" }}
+{{- if .Values.searxng.enabled }}
+{{- $_ := set $defaults "TOOLYARD_SEARXNG_URL" (printf "http://%s-searxng:8080" $name) }}
+{{- end }}
 {{- if .Values.cloudflareTunnel.enabled }}
 {{- $_ := set $defaults "TOOLYARD_CLIENT_ADDRESS_HEADER" "CF-Connecting-IP" }}
 {{- else if .Values.ingress.enabled }}
@@ -27,6 +30,7 @@
   "MCP_EXEC_MAX_CONCURRENT" (toString (int .Values.executor.slots))
   "DEVBOX_RUNTIME_MODE" "kubernetes"
   "ENABLE_HOST_EXEC" "false"
+  "TOOLYARD_RESEARCH" (toString .Values.research.enabled)
   "DEVBOX_IMAGE_NAME" (required "set workspaces.image to where you pushed the image of deploy/images/workspace.Dockerfile" .Values.workspaces.image)
   "TOOLYARD_RUNNER_IMAGE" (include "toolyard.image" .)
   "TOOLYARD_SITE" .Values.workspaces.site

@@ -7,6 +7,7 @@ mod faults;
 mod host;
 mod identity;
 mod kubernetes;
+mod research;
 mod sandbox;
 mod suite;
 mod vm;

@@ -16,6 +16,7 @@ pub enum Route {
     Host,
     /// Any executor that has room for a sandbox.
     Sandbox,
+    Research,
 }
 
 /// Decides what is listed, never what may be called.
@@ -223,6 +224,17 @@ tools! {
         "Write bytes only if the file still has the hash that you saw. Safe to retry.";
     WaitForFile "devbox_wait_for_file" (WaitForFile) Read -> Workspace in [Files] is [ReadOnly]
         "Wait until a path appears, reaches a size, stops changing or disappears.";
+
+    WebSearch "devbox_web_search" (WebSearch) Read -> Research in [Core, Research] is [ReadOnly, OpenWorld, Strict, Compact]
+        "Search for links and snippets. Read the pages with devbox_web_fetch.";
+    WebFetch "devbox_web_fetch" (WebFetch) Read -> Research in [Core, Research] is [ReadOnly, OpenWorld, Strict, Compact]
+        "Read public web pages and PDFs: each gives a verbatim excerpt, or the reason why not.";
+    WebResearch "devbox_web_research" (WebResearch) Exec -> Research in [Research] is [Idempotent, OpenWorld, Strict, Compact]
+        "Start a job that gathers 100 (fast: 50) public sources on a topic. Repeating the call returns the first job. \
+         Wait with devbox_job_status, then read devbox_web_evidence.";
+    WebEvidence "devbox_web_evidence" (WebEvidence) Read -> Research in [Research] is [ReadOnly, Strict, Compact]
+        "Read what a research job has gathered: its coverage and sources, the passages that best answer a query, or one \
+         source in depth.";
 
     HostStatus "host_status" or "windows_host_status" (NoArguments) HostRead -> Host in [Host] is [ReadOnly]
         "Report whether commands may run on the worker's host, with its shell and allowlist.";

@@ -13,6 +13,9 @@ use url::{Host, Url};
 use crate::VERSION;
 use crate::settings::Settings;
 
+/// Our name in `User-Agent`, and so in a robots.txt.
+pub const PRODUCT: &str = "Toolyard";
+
 /// The special-purpose ranges of IANA's registries. Of IPv6, only what is inside 2000::/3 needs listing.
 const NOT_PUBLIC: &str = "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/24 \
     192.0.2.0/24 192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 224.0.0.0/3 \
@@ -51,7 +54,9 @@ fn builder(settings: &Settings, limit: Duration) -> Result<ClientBuilder> {
     let read = |path| anyhow::Ok(Certificate::from_pem_bundle(&std::fs::read(path)?)?);
     let extra = settings.ca_file.as_ref().map(read).transpose().context("TOOLYARD_CA_FILE")?;
     ensure!(extra.as_ref().is_none_or(|found| !found.is_empty()), "TOOLYARD_CA_FILE holds no PEM certificate");
-    let builder = Client::builder().user_agent(format!("Toolyard/{VERSION}")).redirect(redirect::Policy::none());
+    let contact = settings.contact.as_ref().map(|address| format!(" (mailto:{address})")).unwrap_or_default();
+    let builder =
+        Client::builder().user_agent(format!("{PRODUCT}/{VERSION}{contact}")).redirect(redirect::Policy::none());
     Ok(builder.timeout(limit).tls_certs_merge(extra.unwrap_or_default()))
 }
 
@@ -78,24 +83,34 @@ impl Guarded {
         Ok(Self { client: build(builder(settings, limit)?.no_proxy().dns_resolver(guard))?, internal_hosts })
     }
 
-    pub fn get(&self, url: &Url) -> Result<RequestBuilder> {
-        // An address in the URL is never given to the resolver.
-        let literal = match url.host() {
-            Some(Host::Ipv4(address)) => Some(IpAddr::from(address)),
-            Some(Host::Ipv6(address)) => Some(IpAddr::from(address)),
-            _ => None,
+    pub fn get(&self, url: &Url) -> Result<RequestBuilder, NotPublic> {
+        self.check(url).map(|()| self.client.get(url.clone()))
+    }
+
+    /// All that can be known without a look-up. An address in the URL is never given to the resolver.
+    pub fn check(&self, url: &Url) -> Result<(), NotPublic> {
+        let may_be_public = match url.host() {
+            Some(Host::Ipv4(address)) => is_public(address.into()),
+            Some(Host::Ipv6(address)) => is_public(address.into()),
+            Some(Host::Domain(name)) => name.trim_end_matches('.').rsplit('.').next() != Some("localhost"),
+            None => false,
         };
-        if let Some(address) = literal.filter(|address| !self.internal_hosts.contains(&address.to_string())) {
-            ensure!(is_public(address), not_public(&address.to_string()));
-        }
-        Ok(self.client.get(url.clone()))
+        if may_be_public || self.is_internal(url) { Ok(()) } else { Err(NotPublic(bare_host(url).to_owned())) }
+    }
+
+    pub fn is_internal(&self, url: &Url) -> bool {
+        self.internal_hosts.iter().any(|host| host == bare_host(url))
     }
 }
 
-/// The same for a name that does not exist, so that it tells nobody which internal names do.
-fn not_public(host: &str) -> String {
-    format!("{host} has no public address, and is not in TOOLYARD_INTERNAL_HOSTS")
+fn bare_host(url: &Url) -> &str {
+    url.host_str().unwrap_or_default().trim_matches(['[', ']'])
 }
+
+/// The same for a name that does not exist, so that it tells nobody which internal names do.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0} has no public address, and is not in TOOLYARD_INTERNAL_HOSTS")]
+pub struct NotPublic(String);
 
 struct PublicOnly {
     resolver: Arc<dyn Resolve>,
@@ -111,7 +126,7 @@ impl Resolve for PublicOnly {
         }
         Box::pin(async move {
             let found: Vec<_> = resolving.await.into_iter().flatten().filter(|found| is_public(found.ip())).collect();
-            if found.is_empty() { Err(not_public(&host).into()) } else { Ok(Box::new(found.into_iter()) as Addrs) }
+            if found.is_empty() { Err(NotPublic(host).into()) } else { Ok(Box::new(found.into_iter()) as Addrs) }
         })
     }
 }
@@ -136,7 +151,14 @@ pub async fn fetch(request: RequestBuilder, limit: usize) -> Result<Vec<u8>> {
 
 /// The error is the innermost cause, without the URL, which may hold a secret.
 pub async fn send(request: RequestBuilder) -> Result<Response> {
-    request.send().await.map_err(|error| anyhow!(anyhow!(error.without_url()).root_cause().to_string()))
+    request.send().await.map_err(innermost)
+}
+
+/// A [`NotPublic`] keeps its type.
+pub fn innermost(error: reqwest::Error) -> anyhow::Error {
+    let error = anyhow!(error.without_url());
+    let cause = error.root_cause();
+    cause.downcast_ref::<NotPublic>().map_or_else(|| anyhow!(cause.to_string()), |refusal| refusal.clone().into())
 }
 
 pub async fn body(mut response: Response, limit: usize) -> Result<Vec<u8>> {

@@ -4,6 +4,7 @@ pub mod bus;
 pub mod data_dir;
 pub mod http;
 pub mod lifecycle;
+pub mod orchestration;
 pub mod settings;
 mod sys;
 pub mod telemetry;

@@ -52,6 +52,7 @@ impl Service {
         let answer = match tool.route {
             Route::Gateway => until_cancelled(cancelled, local_tools::call(self, tool.id, &message)).await,
             Route::Jobs => until_cancelled(cancelled, self.to_jobs(tool, &message, is_keyed)).await,
+            Route::Research => until_cancelled(cancelled, Box::pin(self.to_research(&message))).await,
             // With a key the command is a job from the start.
             Route::Workspace if is_keyed => until_cancelled(cancelled, self.to_jobs(tool, &message, is_keyed)).await,
             Route::Workspace if tool.id == ToolId::Status => {
@@ -88,7 +89,7 @@ impl Service {
 
     async fn to_jobs(&self, tool: &Tool, call: &ToolCall, is_keyed: bool) -> Result<Reply, Failure> {
         let is_safe_to_repeat = is_keyed || tool.is_idempotent();
-        match self.ask_jobs(subjects::jobs_call, call).await {
+        match self.ask_service(subjects::jobs_call, call).await {
             Ok(result) => Ok(result.into()),
             Err(BusError::Lost) if !is_keyed && matches!(tool.id, ToolId::ExecStart | ToolId::RunProgramStart) => {
                 Err(lost_command(call))
@@ -97,7 +98,21 @@ impl Service {
         }
     }
 
-    pub async fn ask_jobs<Request: prost::Message, Answer: prost::Message + Default>(
+    async fn to_research(&self, call: &ToolCall) -> Result<Reply, Failure> {
+        if !self.settings.research {
+            return Err(Failure::new(Code::ResearchDisabled, "The operator has turned the web tools off."));
+        }
+        match self.ask_service(subjects::research_call, call).await {
+            Ok(result) => Ok(result.into()),
+            Err(BusError::NoResponders) => {
+                let message = "No research service is running, so nothing was done. Start `toolyard research`.";
+                Err(Failure::new(Code::Unavailable, message))
+            }
+            Err(error) => Err(bus_failure(error, "research service", true)),
+        }
+    }
+
+    pub async fn ask_service<Request: prost::Message, Answer: prost::Message + Default>(
         &self,
         subject: fn() -> Subject<Request, Answer>,
         request: &Request,

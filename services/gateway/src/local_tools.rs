@@ -72,21 +72,17 @@ async fn capabilities(service: &Service, args: Capabilities) -> Result<Reply, Fa
             "body_bytes": settings.body_limit,
         },
         "build": { "version": VERSION },
+        "web_research": settings.research.then(|| json!({
+            "standard_seconds": settings.standard_budget.as_secs(),
+            "fast_seconds": settings.fast_budget.as_secs(),
+        })),
         "state_backend": "postgres",
         "execution_profiles": profiles,
         "languages": BTreeSet::from_iter(facts().flat_map(|facts| &facts.languages)),
     };
     add_nulls(
         &mut data,
-        &[
-            "web_research",
-            "computer_use",
-            "tool_manifest",
-            "platform_availability",
-            "backend_runs",
-            "artifact_uploads",
-            "wsl",
-        ],
+        &["computer_use", "tool_manifest", "platform_availability", "backend_runs", "artifact_uploads", "wsl"],
     );
     Ok(Reply::new(format!("Toolyard {VERSION} has {} tools.", names.len()), data))
 }

@@ -40,7 +40,7 @@ impl Service {
         }
         let question = PlaceRequest { principal: Some(caller.clone()), target: Some(request.1.clone()) };
         let placed =
-            Box::pin(self.ask_jobs(subjects::place, &question)).await.map_err(|error| jobs_failure(error, true))?;
+            Box::pin(self.ask_service(subjects::place, &question)).await.map_err(|error| jobs_failure(error, true))?;
         let Placement { workspace, site, executor } = placed;
         let found = Arc::new(Whereabouts {
             site: site.parse()?,

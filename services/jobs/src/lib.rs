@@ -28,6 +28,7 @@ use tracing::Instrument;
 
 use crate::error::{Result, answer_in_time};
 use crate::store::Store;
+use crate::tools::orchestrations;
 use crate::waiters::Waiters;
 
 #[derive(Clone)]
@@ -60,6 +61,10 @@ impl Jobs {
         service.answer(subjects::place(), placement::place).await?;
         service.answer(subjects::overview(), sites::overview).await?;
         service.answer(subjects::view(), tools::view).await?;
+        service.answer(subjects::submit_orchestration(), orchestrations::submit).await?;
+        service.answer(subjects::take_orchestration(), orchestrations::take).await?;
+        service.answer(subjects::report_orchestration(), orchestrations::report).await?;
+        service.answer(subjects::find_orchestration(), orchestrations::find).await?;
         let operator = service.clone();
         let command = move |request: Request<_>| admin::command(operator.clone(), request.body);
         service.bus.serve(&service.tasks, subjects::admin(), command).await?;

@@ -10,7 +10,7 @@ use toolyard_proto::{ExecutorId, JobId, MAX_LOG_PIECE_BYTES, SiteId, WorkspaceId
 
 use crate::Service;
 use crate::error::Result;
-use crate::store::{Holder, NewJob, WorkspaceRow};
+use crate::store::{Holder, NewJob, Work, WorkspaceRow};
 
 /// More would fill a model's context, and cost a ping each.
 const MAX_WORKERS_IN_A_STATUS: i64 = 16;
@@ -85,7 +85,7 @@ pub async fn create_job(service: Arc<Service>, request: Request<CreateJobRequest
         .enqueue(&NewJob {
             interactive: true,
             max_jobs: request.body.max_jobs,
-            ..NewJob::new(owner, &workspace, &request.body.job_id.parse()?, &spec)
+            ..NewJob::new(owner, &request.body.job_id.parse()?, Work::Command(&workspace, &spec))
         })
         .await?;
     Ok(Empty {})
@@ -98,7 +98,7 @@ pub async fn claim(service: Arc<Service>, request: Request<ClaimRequest>) -> Res
     if let Some(job) = promoted {
         let (workspace, spec) = (held(&service, &holder).await?, job.spec.clone().unwrap_or_default());
         let owner = service.store.owner_of_promoted(&workspace, &spec.owner).await?;
-        service.store.register_promoted(NewJob::new(owner, &workspace, &id, &spec), &job).await?;
+        service.store.register_promoted(NewJob::new(owner, &id, Work::Command(&workspace, &spec)), &job).await?;
     }
     let Some((owner, reply)) = service.store.claim(&holder, &id, &store_id, seat.as_ref()).await? else {
         // The executor stops a job that it is told has ended, so that must be certain.

@@ -45,16 +45,15 @@ async fn sweep(service: &Service, healthy_for: Duration) -> Result<()> {
         "The job's site was silent for {} s, so its outcome is unknown. Check what it did before you run it again.",
         settings.lease.as_secs()
     );
-    let mut ended = store.expire_leases(&Failure::new(Code::Interrupted, lost).outcome(Ending::Interrupted)).await?;
-    metrics::count_ended("interrupted", ended.len());
+    let ended = store.expire_leases(&Failure::new(Code::Interrupted, lost).outcome(Ending::Interrupted)).await?;
+    metrics::count_ended("interrupted", ended.iter().filter(|(.., has_ended)| *has_ended).count());
     let limit = settings.background_queue_timeout;
     let waited =
         format!("The job waited {limit:?} for a slot and never started. Start it again when there is less load.");
     let unstarted =
         store.expire_queued(limit, &Failure::new(Code::QueueTimeout, waited).outcome(Ending::NotStarted)).await?;
     metrics::count_ended("failed", unstarted.len());
-    ended.extend(unstarted);
-    for (owner, id) in ended {
+    for (owner, id) in ended.into_iter().map(|(owner, id, _)| (owner, id)).chain(unstarted) {
         tracing::warn!(%owner, job = %id, "a job's lease or its time in the queue ran out");
         service.announce_change(owner, &id).await;
     }

@@ -12,6 +12,7 @@ use toolyard_common::telemetry::metrics;
 use toolyard_executor::Executor;
 use toolyard_gateway::Gateway;
 use toolyard_jobs::Jobs;
+use toolyard_research::Research;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(4);
 
@@ -20,6 +21,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(4);
 pub struct Services {
     pub gateway: Option<Gateway>,
     pub jobs: Option<Jobs>,
+    pub research: Option<Research>,
     pub executor: Option<Executor>,
 }
 
@@ -49,12 +51,16 @@ impl Services {
         if let Some(jobs) = self.jobs {
             jobs.readiness().await?;
         }
+        if let Some(research) = self.research {
+            research.readiness().await?;
+        }
         if let Some(executor) = self.executor { executor.readiness().await } else { Ok(()) }
     }
 
     async fn metrics(self) -> String {
         let mut gauges = Vec::from_iter(self.gateway.iter().map(Gateway::gauges));
         gauges.extend(self.executor.iter().map(Executor::gauges));
+        gauges.extend(self.research.iter().map(Research::gauges));
         if let Some(jobs) = self.jobs {
             gauges.push(jobs.gauges().await);
         }

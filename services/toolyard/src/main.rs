@@ -48,6 +48,11 @@ enum Command {
     Gateway,
     /// Run the job service alone (needs NATS_URL and DATABASE_URL)
     Jobs,
+    /// Run the research service alone (needs NATS_URL and DATABASE_URL)
+    Research,
+    /// Parse documents for the research service, which starts this
+    #[command(hide = true)]
+    Parser { seconds: u32 },
     /// Run a worker alone (needs NATS_URL). On the host back end its commands run as this user, with no isolation
     Executor,
     /// Bring the database's schema up to date, as the job service does when it starts
@@ -108,6 +113,8 @@ fn main() -> ExitCode {
         Command::Connect => with_settings(async |settings, _| connect::run(&settings)),
         Command::Gateway => service("toolyard-gateway", roles::gateway),
         Command::Jobs => service("toolyard-jobs", roles::jobs),
+        Command::Research => service("toolyard-research", roles::research),
+        Command::Parser { seconds } => toolyard_research::run_parser(seconds),
         Command::Executor => service("toolyard-executor", roles::executor),
         Command::Migrate => with_settings(roles::migrate),
         Command::Site(command) => operate(command, operator::sites::run),

@@ -14,6 +14,7 @@ use toolyard_proto::subjects::Permissions;
 
 pub const GATEWAY: &str = "gateway";
 pub const JOBS: &str = "jobs";
+pub const RESEARCH: &str = "research";
 /// Unrestricted: for the operator's commands, and for a `serve` on another's NATS.
 pub const OPERATOR: &str = "operator";
 
@@ -43,7 +44,7 @@ impl NatsUsers {
             read => serde_json::from_slice(&read?).with_context(|| format!("{} is damaged", stored.display()))?,
         };
         let mut users = Self { passwords: before.clone() };
-        [GATEWAY, JOBS, OPERATOR].into_iter().for_each(|name| users.add(name));
+        [GATEWAY, JOBS, RESEARCH, OPERATOR].into_iter().for_each(|name| users.add(name));
         change(&mut users)?;
         // Written only on a change, so that a server still starts on a full disk.
         if users.passwords != before {
@@ -75,6 +76,7 @@ impl NatsUsers {
             let permissions = match (name.as_str(), name.strip_prefix("site-").and_then(|site| site.parse().ok())) {
                 (GATEWAY, _) => Permissions::gateway(),
                 (JOBS, _) => Permissions::jobs(),
+                (RESEARCH, _) => Permissions::research(),
                 (OPERATOR, _) => Permissions { publish: vec![">".to_owned()], subscribe: vec![">".to_owned()] },
                 (_, site) => Permissions::site(&site?),
             };

@@ -10,6 +10,7 @@ use toolyard_common::settings::{LogFormat, Secret, Settings};
 use toolyard_executor::Executor;
 use toolyard_gateway::Listening;
 use toolyard_jobs::Jobs;
+use toolyard_research::Research;
 
 use crate::health::Services;
 use crate::{connect, database};
@@ -40,6 +41,17 @@ pub async fn jobs(settings: Arc<Settings>, stop: CancellationToken) -> Result<()
     tracing::info!("the job service is ready");
     stop.cancelled().await;
     jobs.stop().await;
+    Ok(())
+}
+
+pub async fn research(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("research")).await?;
+    let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
+    let research = Research::start(settings.clone(), bus, pool).await?;
+    Services { research: Some(research.clone()), ..Services::default() }.serve_health(&settings).await?;
+    tracing::info!("the research service is ready");
+    stop.cancelled().await;
+    research.stop().await;
     Ok(())
 }
 

@@ -9,6 +9,7 @@ use toolyard_common::settings::{Backend, Settings};
 use toolyard_executor::Executor;
 use toolyard_gateway::{Gateway, Listening};
 use toolyard_jobs::Jobs;
+use toolyard_research::Research;
 
 use crate::health::Services;
 use crate::nats_users::{self, NatsUsers};
@@ -30,6 +31,7 @@ pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()>
     let early = settings.data_dir.exists().then(take).transpose()?;
     private::Programs::find(&settings)?;
     Executor::check(&settings)?;
+    Research::check(&settings)?;
     let listening = Listening::open(settings.clone()).await?;
     let ownership = early.map_or_else(take, Ok)?;
     let folder = settings.main_folder().display().to_string();
@@ -56,6 +58,7 @@ pub struct Server {
     gateway: Gateway,
     executor: Executor,
     jobs: Jobs,
+    research: Option<Research>,
     private: Vec<Supervised>,
     _ownership: Ownership,
 }
@@ -71,11 +74,14 @@ impl Server {
                     .map(|(options, process)| (options, Some(process)))?,
             };
             // A pool each, so that a flood of wrong tokens cannot keep a lease from being renewed.
-            anyhow::Ok(([database::open(options.clone()).await?, database::pool(options)], process))
+            anyhow::Ok((
+                [database::open(options.clone()).await?, database::pool(options.clone()), database::pool(options)],
+                process,
+            ))
         };
         let nats = async {
             if let Some(url) = &settings.nats_url {
-                return Ok(([url.clone(), url.clone(), url.clone()], None));
+                return Ok((std::array::from_fn(|_| url.clone()), None));
             }
             let site = nats_users::site_user(&Executor::site_of(&settings)?);
             let users = NatsUsers::update(&settings, |users| {
@@ -83,27 +89,40 @@ impl Server {
                 Ok(())
             })?;
             let (address, process) = private::nats::start(&settings, &programs).await?;
-            Ok(([nats_users::JOBS, nats_users::GATEWAY, &site].map(|name| users.url(name, &address)), Some(process)))
+            let names = [nats_users::JOBS, nats_users::GATEWAY, nats_users::RESEARCH, &site];
+            Ok((names.map(|name| users.url(name, &address)), Some(process)))
         };
-        let (([jobs_pool, gateway_pool], postgres), ([jobs_url, gateway_url, site_url], nats)) =
-            tokio::try_join!(postgres, nats)?;
+        let (
+            ([jobs_pool, gateway_pool, research_pool], postgres),
+            ([jobs_url, gateway_url, research_url, site_url], nats),
+        ) = tokio::try_join!(postgres, nats)?;
 
         let jobs_bus = Bus::connect(&settings, &jobs_url, Role::Service(nats_users::JOBS)).await?;
         let jobs = Jobs::start(settings.clone(), jobs_bus, jobs_pool).await?;
+        let mut research = None;
+        if settings.research {
+            let bus = Bus::connect(&settings, &research_url, Role::Service(nats_users::RESEARCH)).await?;
+            research = Some(Research::start(settings.clone(), bus, research_pool).await?);
+        }
         let gateway_bus = Bus::connect(&settings, &gateway_url, Role::Service(nats_users::GATEWAY)).await?;
         let executor = Executor::start(settings.clone(), &site_url).await?;
         // Before the gateway answers anyone, so that the first call finds a worker.
         executor.registered().await?;
         let url = listening.local_url.join("mcp")?;
         let gateway = listening.serve(gateway_bus, gateway_pool).await?;
-        let services =
-            Services { gateway: Some(gateway.clone()), jobs: Some(jobs.clone()), executor: Some(executor.clone()) };
+        let services = Services {
+            gateway: Some(gateway.clone()),
+            jobs: Some(jobs.clone()),
+            research: research.clone(),
+            executor: Some(executor.clone()),
+        };
         services.serve_health(&settings).await?;
         ownership.announce(&settings, url.into());
         Ok(Self {
             gateway,
             executor,
             jobs,
+            research,
             private: [postgres, nats].into_iter().flatten().collect(),
             _ownership: ownership,
         })
@@ -113,7 +132,12 @@ impl Server {
     pub async fn stop(self) {
         self.gateway.take_leave().await;
         self.jobs.end_waits();
-        tokio::join!(self.gateway.stop(), self.executor.stop());
+        let research = async {
+            if let Some(research) = self.research {
+                research.stop().await;
+            }
+        };
+        tokio::join!(self.gateway.stop(), self.executor.stop(), research);
         self.jobs.stop().await;
         for process in self.private {
             process.stop().await;

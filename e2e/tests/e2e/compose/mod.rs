@@ -141,6 +141,8 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     let operator = Client::new(stack.port, Some(token.to_owned()));
     run_sdk(&stack.folder, Some(&operator), "python", "task").await;
     assert_eq!(operator.run_code("python", "print(6 * 7)").await.succeeded().stdout(), "42\n");
+    crate::research::a_run_is_taken_and_ends(&operator).await;
+    stack.run("docker-compose --profile searxng config --quiet");
     operator.call("host_exec", json!({ "command": "true" })).await.failed("HOST_EXEC_DISABLED", &[]);
     for neighbour in ["postgres:5432", "nats:4222", "nats:8222", &format!("gateway:{}", stack.port), "executor:8101"] {
         assert_contains(&operator.sh(&format!("curl -s http://{neighbour}/")).await, "only private addresses");
@@ -148,7 +150,7 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     assert!(!stack.run("docker-compose logs").contains(token));
 
     let containers = stack.containers();
-    assert_eq!(containers.len(), 5);
+    assert_eq!(containers.len(), 6);
     for container in &containers {
         let service = container["Config"]["Labels"]["com.docker.compose.service"].as_str().unwrap();
         let published = container["HostConfig"]["PortBindings"].as_object().cloned().unwrap_or_default();
@@ -158,7 +160,7 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
         assert_eq!(container["Mounts"].to_string().contains("toolyard_secrets"), service != "executor");
         assert_has!(container["State"]["Health"], { "Status": "healthy" });
     }
-    assert!(!stack.run("docker-compose exec -T executor env").contains("kkkk"));
+    assert!(!stack.run("docker-compose exec -T executor env && docker-compose exec -T research env").contains("kkkk"));
     stack.run("! docker-compose exec -T gateway cat /secrets/operator-nats-url /secrets/jobs-nats-url /secrets/nats-users/users.conf | grep .");
 
     let ann = operator.with_token(&stack.run("docker-compose run --rm -T toolyard token create ann@example.com"));

@@ -33,9 +33,10 @@ enum Names {
 
 const TOOLS: &[(&str, Names, &str)] = &[
     (READ, Names::OwnThings, "devbox_capabilities devbox_wait devbox_job_list devbox_task_get devbox_task_list devbox_workspace_list"),
-    (EXEC, Names::OwnThings, "devbox_task_put execute_sandboxed_code"),
+    (READ, Names::OwnThings, "devbox_web_fetch devbox_web_search"),
+    (EXEC, Names::OwnThings, "devbox_task_put execute_sandboxed_code devbox_web_research"),
     (ADMIN, Names::Seat, "devbox_sync_github_auth_from_host"),
-    (READ, Names::Job, "devbox_job_status devbox_job_logs"),
+    (READ, Names::Job, "devbox_job_status devbox_job_logs devbox_web_evidence"),
     (EXEC, Names::Job, "devbox_job_cancel"),
     (EXEC, Names::WorkspaceItself, "devbox_workspace"),
     (
@@ -119,6 +120,7 @@ async fn rules(client: &Client) -> Vec<Rule> {
 #[tokio::test]
 async fn every_tool_needs_a_token_and_exactly_its_scopes() {
     let team = Team::start(TRUSTED_MEMBERS, &[]).await;
+    let _research = team.fleet.research().await;
     let everything = team.connect("ann", "mcp:tools").await;
     let rules = rules(&everything).await;
     // Making one on the host back end takes a host scope too, which the tests of roles cover.
@@ -166,7 +168,7 @@ async fn every_tool_needs_a_token_and_exactly_its_scopes() {
 async fn no_tool_reaches_another_persons_workspace_job_or_checkpoint() {
     let team = Team::start(TRUSTED_MEMBERS, &[]).await;
     let (ann, bob) = (team.connect("ann", "").await, team.connect("bob", "").await);
-    let rules = rules(&ann).await;
+    let (rules, _research) = (rules(&ann).await, team.fleet.research().await);
     ann.ok("devbox_workspace", json!({ "action": "create", "name": "private", "description": "ANNS" })).await;
     ann.ok(
         "devbox_workspace",

@@ -33,6 +33,7 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
                       "TOOLYARD_ALLOWED_HOSTS": "more.example.com", "OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector:4318" },
         "config": "# {{ .Values }} \"quoted\"\n  [roles.member]\n", "configFiles": { "set-up.sh": "echo $(date)\n" },
         "gateway": scaled, "jobs": scaled, "executor": { "autoscaling": { "enabled": true, "queueDepth": 4 } },
+        "research": { "secretSettings": "search-keys" }, "searxng": { "enabled": true },
         "postgres": { "bundled": false, "urlSecret": "database", "port": 6432 },
         "nats": { "bundled": false, "urlsSecret": "bus" },
         "ingress": { "enabled": true, "className": "any", "tlsSecret": "tls" },
@@ -55,7 +56,7 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
     let objects: Vec<Value> = serde_saphyr::from_multiple(&render(&values).unwrap()).unwrap();
     assert_has!(find(&objects, "ConfigMap", "t-toolyard-settings")["data"], {
         "MCP_JOB_MAX_OPERATION_RECEIPTS": "2000000", "TOOLYARD_AUDIT": "false", "TOOLYARD_ADMINS": "a@example.com,b@example.com",
-        "TOOLYARD_CLIENT_ADDRESS_HEADER": "CF-Connecting-IP"
+        "TOOLYARD_CLIENT_ADDRESS_HEADER": "CF-Connecting-IP", "TOOLYARD_SEARXNG_URL": "http://t-toolyard-searxng:8080"
     });
     assert_has!(find(&objects, "ConfigMap", "t-toolyard-config")["data"], { "toolyard.toml": values["config"], "set-up.sh": "echo $(date)\n" });
     assert_has!(find(&objects, "Ingress", "t-toolyard-gateway")["spec"]["rules"][0], { "host": "toolyard.example.com" });
@@ -65,6 +66,9 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
         !["replicas", "database", "sign-in", "\"own\"", "operator"].iter().any(|word| executor.contains(word)),
         "{executor}"
     );
+    let research = find(&objects, "Deployment", "t-toolyard-research")["spec"].to_string();
+    assert!(research.contains("search-keys") && !research.contains("sign-in") && !executor.contains("search-keys"));
+    assert!(!render(&json!({ "research": { "enabled": false } })).unwrap().contains("t-toolyard-research"));
     assert_contains(
         &find(&objects, "HorizontalPodAutoscaler", "t-toolyard-executor").to_string(),
         "toolyard_executor_queue_depth",

@@ -179,7 +179,7 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
         "nats": { "image": "toolyard-test/nats" },
         "config": format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'\nwarm = 0\n[code]\ntimeout = '20s'"),
         "settings": { "TOOLYARD_MAINTENANCE_SECONDS": 3 },
-        "gateway": small, "jobs": small, "executor": small,
+        "gateway": small, "jobs": small, "research": small, "executor": small,
     });
     let notes = release.helm("install toolyard CHART --values -", values).await;
 
@@ -198,6 +198,8 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     operator.run_code("python", "1").await.failed("ISOLATION_UNAVAILABLE", &["does not enforce NetworkPolicy"]);
     assert_eq!(release.workspaces.names("pods,pvc --selector toolyard.workspace"), [""; 0]);
     let _plugin = NetworkPlugin::start();
+    services.run("rollout status deploy/toolyard-research --timeout 4m");
+    crate::research::a_run_is_taken_and_ends(&operator).await;
     services.run("rollout status deploy/toolyard-executor --timeout 2m");
 
     run_sdk(&Folder::default(), Some(&operator), "python", "task").await;

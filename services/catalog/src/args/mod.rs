@@ -7,6 +7,7 @@
 mod commands;
 mod files;
 mod jobs;
+mod web;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -14,6 +15,7 @@ use serde::Deserialize;
 pub use self::commands::*;
 pub use self::files::*;
 pub use self::jobs::*;
+pub use self::web::*;
 
 /// The largest whole number that JSON carries exactly.
 const MAX_OFFSET: u64 = 9_007_199_254_740_991;

@@ -195,7 +195,8 @@ settings! {
         "TOOLYARD_APP_REDIRECTS" = "cursor://anysphere.cursor-mcp/oauth/callback" => app_redirects: Vec<Url> = list(any_url);
         /// Lets `PUBLIC_BASE_URL` be plain HTTP beyond loopback, which shows tokens to the network.
         "MCP_DANGEROUSLY_ALLOW_INSECURE_ISSUER_URL" = "false" => allow_insecure_issuer: bool = flag;
-        /// Hosts that may be fetched from at a client's word although their address is not public.
+        /// Hosts that may be fetched from at a client's word although their address is not public, such as a team wiki.
+        /// Everyone who may use the web tools can read them, on any port.
         "TOOLYARD_INTERNAL_HOSTS" = "" => internal_hosts: Vec<String> = list(host_name);
         /// A PEM file of authorities to trust for outgoing HTTPS, besides the system's.
         "TOOLYARD_CA_FILE" = "" => ca_file: Option<PathBuf> = optional(file);
@@ -307,6 +308,42 @@ settings! {
         /// Unset: `qemu-system-x86_64` on the `PATH`.
         "TOOLYARD_QEMU_BIN" = "" => qemu_bin: Option<PathBuf> = optional(file);
     }
+    "Research" {
+        /// With `false` the web tools are not listed and refuse calls, and `serve` runs no research service.
+        "TOOLYARD_RESEARCH" = "true" => research: bool = flag;
+        /// What `web` discovery asks, in order, until one has results: `searxng`, `brave`, `duckduckgo`. Unset: those
+        /// of the first two that are set up, or else the last.
+        "TOOLYARD_WEB_PROVIDERS" = "" => web_providers: Vec<&'static str> =
+            list(choice(&[("searxng", "searxng"), ("brave", "brave"), ("duckduckgo", "duckduckgo_html")]));
+        /// A SearXNG that has the `json` format on.
+        "TOOLYARD_SEARXNG_URL" = "" => searxng_url: Option<Url> = optional(http_url);
+        /// A key of Brave's Search API.
+        "TOOLYARD_BRAVE_API_KEY" = "" => brave_key: Option<Secret> = optional(super::parse::token);
+        /// Where that API is.
+        "TOOLYARD_BRAVE_URL" = "https://api.search.brave.com" => brave_url: Url = http_url;
+        /// Where DuckDuckGo's plain HTML search is.
+        "TOOLYARD_DUCKDUCKGO_URL" = "https://html.duckduckgo.com" => duckduckgo_url: Url = http_url;
+        /// Where `scholarly` discovery finds Crossref's API.
+        "TOOLYARD_CROSSREF_URL" = "https://api.crossref.org" => crossref_url: Url = http_url;
+        /// The `api.php` of the MediaWiki that `encyclopedia` discovery searches.
+        "TOOLYARD_WIKIPEDIA_URL" = "https://en.wikipedia.org/w/api.php" => wikipedia_url: Url = http_url;
+        /// An e-mail address for `User-Agent`, at which sites can reach you. Wikipedia and Crossref allow more with one.
+        "TOOLYARD_CONTACT" = "" => contact: Option<String> = optional(contact);
+        /// The least time between two requests to a provider, from all replicas together.
+        "TOOLYARD_PROVIDER_INTERVAL_MS" = "1000" => provider_interval: Duration = millis(0..=60_000);
+        /// The same for an origin, unless its robots.txt asks for more.
+        "TOOLYARD_ORIGIN_INTERVAL_MS" = "250" => origin_interval: Duration = millis(0..=60_000);
+        /// How long one transfer may take, and one document's parsing.
+        "TOOLYARD_PAGE_SECONDS" = "15" => page_limit: Duration = seconds(1..=120);
+        /// The time that a `standard` run has.
+        "TOOLYARD_RESEARCH_STANDARD_SECONDS" = "300" => standard_budget: Duration = seconds(1..=3600);
+        /// The time that a `fast` run has.
+        "TOOLYARD_RESEARCH_FAST_SECONDS" = "120" => fast_budget: Duration = seconds(1..=3600);
+        /// Runs that each replica has going at once.
+        "TOOLYARD_RESEARCH_RUNS" = "4" => research_runs: usize = number(1..=64);
+        /// The size of the cache of pages in Postgres.
+        "TOOLYARD_WEB_CACHE_BYTES" = "256mb" => web_cache_bytes: u64 = any_size;
+    }
     "Admission (for each executor)" {
         /// Slots for commands and jobs. Unset: four for each core, and at least 8.
         "MCP_EXEC_MAX_CONCURRENT" = "" => slots: Option<u32> = optional(number(1..=4096));
@@ -353,7 +390,7 @@ settings! {
     "Retention (for each owner)" {
         /// A finished job and its log are deleted after this long.
         "MCP_JOB_RETENTION_HOURS" = "720" => job_retention: Duration = hours(1..=876_000);
-        /// Past this much of finished jobs' logs, the oldest jobs are deleted.
+        /// Past this much of finished jobs' logs and evidence, the oldest jobs are deleted.
         "MCP_JOB_STORE_MAX_BYTES" = "2gb" => job_store_max_bytes: u64 = any_size;
         /// Past this many finished jobs, the oldest are deleted.
         "MCP_JOB_STORE_MAX_TERMINAL_JOBS" = "100000" => job_store_max_jobs: u32 = number(1..=1_000_000_000);
@@ -374,6 +411,7 @@ pub(super) const FROM_FILES: &[&str] = &[
     "DATABASE_URL",
     "NATS_URL",
     "OTEL_EXPORTER_OTLP_HEADERS",
+    "TOOLYARD_BRAVE_API_KEY",
     "TOOLYARD_GITHUB_CLIENT_SECRET",
     "TOOLYARD_OIDC_CLIENT_SECRET",
     "TOOLYARD_SECRET_KEY",

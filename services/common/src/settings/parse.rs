@@ -256,3 +256,9 @@ pub fn headers(text: &str) -> Parsed<Vec<(String, Secret)>> {
     let headers = text.split(',').filter(|pair| !pair.trim().is_empty()).map(header);
     headers.collect::<Option<_>>().ok_or_else(|| "a list such as name=value,name=value".to_owned())
 }
+
+/// It goes into a header.
+pub fn contact(text: &str) -> Parsed<String> {
+    let address = toolyard_proto::email_address(text).filter(|_| text.bytes().all(|byte| byte.is_ascii_graphic()));
+    address.ok_or_else(|| "an e-mail address in ASCII".to_owned())
+}

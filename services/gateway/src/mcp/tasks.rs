@@ -86,7 +86,7 @@ async fn view(service: &Service, caller: &Principal, id: &str, cancel: bool) -> 
     let shape = Some(shape().filter(|_| !handle.is_empty()).ok_or_else(unknown)?);
     let request =
         ViewRequest { owner: caller.id.clone(), job_id: job_id.to_owned(), handle: handle.to_owned(), shape, cancel };
-    service.ask_jobs(subjects::view, &request).await.map_err(|error| jobs_failure(error, true))
+    service.ask_service(subjects::view, &request).await.map_err(|error| jobs_failure(error, true))
 }
 
 fn task(service: &Service, id: String, view: &JobView) -> Task {

@@ -98,6 +98,6 @@ impl Server {
             }
             sets.entry(url.clone()).or_default().clone()
         };
-        keys.verify(token, &expected, || self.oauth.guarded.get(&url.parse()?)).await
+        keys.verify(token, &expected, || Ok(self.oauth.guarded.get(&url.parse()?)?)).await
     }
 }

@@ -63,6 +63,7 @@ pub struct JobRow {
     pub operation_id: Option<String>,
     pub label: Option<String>,
     pub handle: String,
+    pub details: Option<String>,
     pub resource_class: String,
     pub read_only: bool,
     pub status: Status,
@@ -84,6 +85,10 @@ pub struct JobRow {
 }
 
 impl JobRow {
+    pub fn is_orchestration(&self) -> bool {
+        self.workspace_id.is_none()
+    }
+
     pub fn seat(&self) -> Option<Seat> {
         self.seat.as_deref().map(decode)
     }
@@ -101,7 +106,7 @@ macro_rules! select_jobs {
     ($rest:literal) => {
         concat!(
             "SELECT j.seq, j.id, j.kind, j.title, j.resource_class, j.read_only, j.status, j.cancel_requested, j.seat,
-                    j.task_id, j.operation_id, j.label, j.handle::text,
+                    j.task_id, j.operation_id, j.label, j.handle::text, j.details,
                     j.child_pid, j.outcome, j.late_outcome, j.log_bytes, j.gap_start, j.gap_end,
                     j.created_at, j.started_at, j.completed_at,
                     (extract(epoch FROM now() - j.heartbeat_at) * 1000)::bigint AS heartbeat_age_ms,

@@ -37,7 +37,7 @@ struct Claimed {
     startable_spec: Option<Vec<u8>>,
 }
 
-fn progress(status: Status, log: &LogExtent) -> JobProgress {
+pub(super) fn progress(status: Status, log: &LogExtent) -> JobProgress {
     JobProgress { phase: status.phase().into(), stdout_offset: log.stream(0).total, stderr_offset: log.stream(1).total }
 }
 
@@ -216,8 +216,9 @@ impl Store {
         sqlx::query_scalar("SELECT ticked_at > now() - interval '5 s' FROM lease_clock").fetch_one(&self.pool).await
     }
 
-    /// A command whose lease has run out ends with `outcome`. An orchestration is queued again.
-    pub async fn expire_leases(&self, outcome: &Outcome) -> sqlx::Result<Vec<(OwnerId, JobId)>> {
+    /// A command whose lease has run out ends with `outcome`. An orchestration is queued again. The flag is
+    /// set for those that have ended.
+    pub async fn expire_leases(&self, outcome: &Outcome) -> sqlx::Result<Vec<(OwnerId, JobId, bool)>> {
         let sql = "WITH lost AS (
                        SELECT seq, sort = 'command' OR cancel_requested AS ends FROM jobs
                        WHERE completed_at IS NULL AND lease_until_ms < (SELECT now_ms FROM lease_clock)
@@ -225,7 +226,7 @@ impl Store {
                    UPDATE jobs SET lease_until_ms = NULL, epoch = epoch + 1,
                        status = CASE WHEN ends THEN 'interrupted' ELSE 'queued' END,
                        outcome = CASE WHEN ends THEN $1 END, completed_at = CASE WHEN ends THEN now() END
-                   FROM lost WHERE jobs.seq = lost.seq RETURNING owner, id";
+                   FROM lost WHERE jobs.seq = lost.seq RETURNING owner, id, ends";
         sqlx::query_as(sql).bind(outcome.encode_to_vec()).bind(SWEEP_BATCH).fetch_all(&self.pool).await
     }
 

@@ -5,6 +5,7 @@ mod checkpoints;
 mod jobs;
 mod leases;
 mod logs;
+mod orchestrations;
 mod owners;
 mod retention;
 mod sites;
@@ -20,7 +21,7 @@ pub use self::jobs::{JobFilter, JobRow, Status};
 pub use self::leases::Holder;
 pub use self::logs::LogExtent;
 pub use self::sites::{ExecutorRow, SiteLoad};
-pub use self::submit::{Enqueued, NewJob, Receipt};
+pub use self::submit::{Enqueued, NewJob, Receipt, Work};
 pub use self::workspaces::{NewWorkspace, WorkspaceRow};
 
 pub struct Store {

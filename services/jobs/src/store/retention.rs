@@ -14,7 +14,7 @@ const RECEIPTS_A_STEP: i64 = 1000;
 
 macro_rules! stored_bytes {
     () => {
-        "(log_bytes[1] + log_bytes[2] - gap_end[1] + gap_start[1] - gap_end[2] + gap_start[2])"
+        "(kept_bytes + log_bytes[1] + log_bytes[2] - gap_end[1] + gap_start[1] - gap_end[2] + gap_start[2])"
     };
 }
 

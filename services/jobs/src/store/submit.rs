@@ -8,8 +8,8 @@ use sqlx::{Postgres, Row};
 use toolyard_catalog::{command, excerpt};
 use toolyard_common::settings::Settings;
 use toolyard_common::telemetry::traces;
-use toolyard_proto::v1::{CommandSpec, HeldJob};
-use toolyard_proto::{JobId, OwnerId};
+use toolyard_proto::v1::{CommandSpec, HeldJob, SubmitOrchestration};
+use toolyard_proto::{JobId, OwnerId, WorkspaceId};
 
 use super::{Store, WorkspaceRow, comparable};
 
@@ -17,13 +17,18 @@ const MAX_TITLE_CHARS: usize = 300;
 
 pub struct NewJob<'a> {
     pub owner: OwnerId,
-    pub workspace: &'a WorkspaceRow,
     pub id: &'a JobId,
-    pub spec: &'a CommandSpec,
+    pub work: Work<'a>,
     pub interactive: bool,
     pub receipt: Option<&'a Receipt>,
     /// How many unfinished jobs the owner's role allows.
     pub max_jobs: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Work<'a> {
+    Command(&'a WorkspaceRow, &'a CommandSpec),
+    Orchestration(&'a SubmitOrchestration),
 }
 
 #[derive(Default)]
@@ -45,25 +50,26 @@ pub enum Enqueued {
 }
 
 impl<'a> NewJob<'a> {
-    pub fn new(owner: OwnerId, workspace: &'a WorkspaceRow, id: &'a JobId, spec: &'a CommandSpec) -> Self {
-        Self { owner, workspace, id, spec, interactive: false, receipt: None, max_jobs: None }
+    pub fn new(owner: OwnerId, id: &'a JobId, work: Work<'a>) -> Self {
+        Self { owner, id, work, interactive: false, receipt: None, max_jobs: None }
     }
 
     /// Binds `$1` to `$8`: owner, id, workspace, kind, spec, title, resource_class and read_only.
     fn insert(&self, sql: &'static str) -> Query<'a, Postgres, PgArguments> {
-        let (main_folder, traceparent) = (self.workspace.main_folder.clone(), traces::traceparent());
-        sqlx::query(sql)
-            .bind(self.owner)
-            .bind(self.id)
-            .bind(self.workspace.id)
-            .bind(command::mode(self.spec))
-            .bind(
-                CommandSpec { main_folder, traceparent, owner: self.owner.to_string(), ..self.spec.clone() }
-                    .encode_to_vec(),
-            )
-            .bind(comparable(&excerpt(&command::display(self.spec), MAX_TITLE_CHARS)))
-            .bind(self.spec.resource_class().name())
-            .bind(self.spec.read_only)
+        let query = sqlx::query(sql).bind(self.owner).bind(self.id);
+        let title = |text: &str| comparable(&excerpt(text, MAX_TITLE_CHARS));
+        match self.work {
+            Work::Command(workspace, spec) => {
+                let (main_folder, traceparent) = (workspace.main_folder.clone(), traces::traceparent());
+                let stored = CommandSpec { main_folder, traceparent, owner: self.owner.to_string(), ..spec.clone() };
+                let query = query.bind(workspace.id).bind(command::mode(spec)).bind(stored.encode_to_vec());
+                query.bind(title(&command::display(spec))).bind(spec.resource_class().name()).bind(spec.read_only)
+            }
+            Work::Orchestration(job) => {
+                let query = query.bind(None::<WorkspaceId>).bind(&job.kind).bind(&job.spec[..]);
+                query.bind(title(&job.title)).bind("").bind(true)
+            }
+        }
     }
 }
 
@@ -71,12 +77,12 @@ impl Store {
     /// Stores the job and its receipt together or not at all. Submits at the same moment can pass a limit by a few.
     pub async fn enqueue(&self, job: &NewJob<'_>, limits: &Settings) -> sqlx::Result<Enqueued> {
         let sql = "WITH load AS (
-                       SELECT count(*) AS jobs, count(*) FILTER (WHERE task_id = $11) AS task_jobs,
+                       SELECT count(*) AS jobs, count(*) FILTER (WHERE task_id = $11) AS task_service,
                            (SELECT coalesce(max(ordinal), 0) FROM receipts WHERE owner = $1 AND ordinal > 0) AS last_receipt,
                            (SELECT coalesce(min(ordinal), 1) FROM receipts WHERE owner = $1 AND ordinal > 0) AS first_receipt
                        FROM jobs WHERE owner = $1 AND completed_at IS NULL
                    ), room AS (
-                       SELECT last_receipt, jobs < $14 AS for_owner, task_jobs < $15 AS for_task,
+                       SELECT last_receipt, jobs < $14 AS for_owner, task_service < $15 AS for_task,
                            CASE WHEN $10::text IS NULL OR last_receipt - first_receipt + 1 < $16 THEN true
                                ELSE (SELECT count(*) FROM receipts WHERE owner = $1) < $16 END AS for_receipt
                        FROM load
@@ -88,7 +94,8 @@ impl Store {
                    ), job AS (
                        INSERT INTO jobs (owner, id, workspace, kind, spec, title, resource_class, read_only, interactive,
                                          task_id, operation_id, label, sort, status)
-                       SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $11, $12, $13, 'command', 'queued' FROM room
+                       SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $11, $12, $13,
+                           CASE WHEN $3::uuid IS NULL THEN 'orchestration' ELSE 'command' END, 'queued' FROM room
                        WHERE for_owner AND ($10 IS NULL OR EXISTS (SELECT FROM receipt))
                        ON CONFLICT DO NOTHING RETURNING 1
                    )

@@ -6,7 +6,7 @@ use toolyard_catalog::{Code, Failure, JsonObject, Reply, arguments_of, object, t
 use toolyard_proto::v1::ToolCall;
 use toolyard_proto::{MAX_TASK_STATE_BYTES, OwnerId};
 
-use super::start::sha256;
+use super::submission::sha256;
 use super::{cut_page, listed};
 use crate::Service;
 use crate::error::Result;

@@ -3,11 +3,13 @@
 mod checkpoints;
 mod list;
 mod logs;
+pub mod orchestrations;
 mod record;
 mod result;
 mod sharing;
 mod start;
 mod status;
+mod submission;
 mod workspaces;
 
 use std::time::Duration;

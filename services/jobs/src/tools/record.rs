@@ -35,7 +35,7 @@ pub fn record(service: &Service, job: &JobRow) -> JsonObject {
         "site": job.site.as_ref().map(|site| site.as_str()),
         "queuedAtUtc": timestamp(job.created_at),
         "readOnly": job.read_only,
-        "resourceClass": job.resource_class,
+        "resourceClass": (!job.is_orchestration()).then_some(&job.resource_class),
         "runtimeMode": seat.as_ref().map(|seat| &seat.backend),
         "runnerPid": seat.as_ref().map(|seat| seat.runner_pid),
         "runnerProcessInstance": seat.as_ref().map(|seat| &seat.runner_instance),
@@ -76,6 +76,9 @@ pub fn record(service: &Service, job: &JobRow) -> JsonObject {
         }
         record.extend(object! { "logs": log_sizes(service, job) });
     }
+    if let Some(details) = job.details.as_deref().and_then(|details| serde_json::from_str(details).ok()) {
+        record.insert(job.kind.clone(), details);
+    }
     if let Some(late) = job.late_outcome() {
         record.extend(object! { "lateResult": { "status": late.status(), "exitCode": late.exit_code } });
     }
@@ -110,6 +113,12 @@ fn log_sizes(service: &Service, job: &JobRow) -> Value {
 pub fn summary(job: &JobRow) -> String {
     let outcome = job.outcome().unwrap_or_default();
     let state = match (job.status, outcome.exit_code) {
+        (Status::Queued, _) if job.is_orchestration() => {
+            format!(
+                "is queued until the {} service has room. Wait for it with devbox_job_status and wait_seconds.",
+                job.kind
+            )
+        }
         (Status::Queued, _) => {
             "is queued for a slot, or its workspace is starting. Wait for it with devbox_job_status and wait_seconds."
                 .to_owned()

@@ -55,6 +55,8 @@ pub async fn request_cancel(service: &Service, owner: OwnerId, id: &JobId) -> Re
             ..JobNotice::default()
         };
         service.bus.publish(Executor(site, executor).wake(), &notice).await;
+    } else if job.is_orchestration() {
+        service.wake_service(&job.kind).await;
     }
     Ok(())
 }

@@ -1,0 +1,149 @@
+//! The holder's side of a lease, for a service whose long work is a job. Work is dropped as soon as its lease is known
+//! to be lost, and may be begun again on any replica, so it must store its progress under the lease's epoch.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use toolyard_proto::v1::{JobPhase, Lease, LogPiece, OrchestrationReport, Outcome, TakeOrchestration, Taken};
+use toolyard_proto::{MAX_LOG_PIECE_BYTES, subjects};
+
+use crate::bus::Bus;
+use crate::lifecycle::{Backoff, Tasks};
+
+/// News is gathered for this long before it is reported.
+const BETWEEN_REPORTS: Duration = Duration::from_millis(250);
+const ANSWER_WITHIN: Duration = Duration::from_secs(3);
+
+pub struct Held {
+    pub lease: Lease,
+    pub spec: Bytes,
+    /// Its owner has asked for it to stop.
+    pub cancelled: CancellationToken,
+    unreported: Mutex<Unreported>,
+    news: Notify,
+}
+
+#[derive(Default)]
+struct Unreported {
+    log_offset: u64,
+    log: Vec<u8>,
+    details: String,
+    kept_bytes: u64,
+}
+
+impl Held {
+    pub fn log(&self, line: &str) {
+        self.unreported.lock().log.extend(line.bytes().chain(*b"\n"));
+        self.news.notify_one();
+    }
+
+    /// `details` is a JSON object for the job's record.
+    pub fn describe(&self, details: String, kept_bytes: u64) {
+        let mut unreported = self.unreported.lock();
+        (unreported.details, unreported.kept_bytes) = (details, kept_bytes);
+        self.news.notify_one();
+    }
+
+    /// `None` if the job service did not answer.
+    async fn report(&self, bus: &Bus, outcome: Option<&Outcome>, release: bool) -> Option<JobPhase> {
+        let report = {
+            let Unreported { log_offset, log, details, kept_bytes } = &*self.unreported.lock();
+            let data = Bytes::copy_from_slice(&log[..log.len().min(MAX_LOG_PIECE_BYTES)]);
+            OrchestrationReport {
+                lease: Some(self.lease.clone()),
+                outcome: outcome.filter(|_| log.is_empty()).cloned(),
+                log: Some(LogPiece { offset: *log_offset, data, ..LogPiece::default() }),
+                details: details.clone(),
+                kept_bytes: *kept_bytes,
+                release,
+            }
+        };
+        let progress = bus.request_within(ANSWER_WITHIN, subjects::report_orchestration(), &report).await.ok()?;
+        let mut unreported = self.unreported.lock();
+        let committed = progress.stdout_offset.saturating_sub(unreported.log_offset);
+        let committed = usize::try_from(committed).unwrap_or(usize::MAX).min(unreported.log.len());
+        unreported.log.drain(..committed);
+        unreported.log_offset += committed as u64;
+        Some(progress.phase())
+    }
+}
+
+pub struct Worker {
+    pub bus: Bus,
+    pub tasks: Tasks,
+    pub kind: &'static str,
+    /// A job takes one place for as long as it is held.
+    pub room: Arc<Semaphore>,
+    pub heartbeat: Duration,
+}
+
+impl Worker {
+    /// Takes jobs of its kind and runs them until the service stops, when it hands them back.
+    pub async fn start<Run>(self, run: impl Fn(Arc<Held>) -> Run + Send + 'static) -> anyhow::Result<()>
+    where
+        Run: Future<Output = Outcome> + Send + 'static,
+    {
+        let (waker, mut woken) = watch::channel(());
+        self.bus.listen(&self.tasks, subjects::wake_service(self.kind), move |_| waker.send_replace(())).await?;
+        let worker = Arc::new(self);
+        let request = TakeOrchestration { kind: worker.kind.to_owned() };
+        worker.tasks.clone().spawn_until_stopping(async move {
+            while let Ok(place) = worker.room.clone().acquire_owned().await {
+                woken.mark_unchanged();
+                let taken = worker.bus.request(subjects::take_orchestration(), &request).await;
+                let Ok(Taken { lease: Some(lease), spec, log_offset }) = taken else {
+                    let _ = timeout(worker.heartbeat, woken.changed()).await;
+                    continue;
+                };
+                let unreported = Mutex::new(Unreported { log_offset, ..Unreported::default() });
+                let held = Arc::new(Held {
+                    lease,
+                    spec,
+                    cancelled: CancellationToken::new(),
+                    unreported,
+                    news: Notify::new(),
+                });
+                let (holder, work, woken) = (worker.clone(), run(held.clone()), woken.clone());
+                worker.tasks.spawn(async move {
+                    holder.hold(&held, work, woken).await;
+                    drop(place);
+                });
+            }
+        });
+        Ok(())
+    }
+
+    async fn hold(&self, held: &Held, work: impl Future<Output = Outcome>, mut woken: watch::Receiver<()>) {
+        let renew = async {
+            loop {
+                tokio::select! {
+                    () = sleep(self.heartbeat) => {}
+                    () = held.news.notified() => sleep(BETWEEN_REPORTS.min(self.heartbeat)).await,
+                    Ok(()) = woken.changed() => {}
+                }
+                match held.report(&self.bus, None, false).await {
+                    Some(JobPhase::Ended) => return,
+                    Some(JobPhase::CancelRequested) => held.cancelled.cancel(),
+                    _ => {}
+                }
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = work => outcome,
+            () = renew => return tracing::warn!(job = held.lease.job_id, "a job's lease was lost, so its work here ends"),
+            () = self.tasks.stopping().cancelled() => {
+                held.report(&self.bus, None, true).await;
+                return;
+            }
+        };
+        let mut backoff = Backoff::up_to(self.heartbeat);
+        while held.report(&self.bus, Some(&outcome), false).await != Some(JobPhase::Ended) {
+            backoff.pause().await;
+        }
+    }
+}

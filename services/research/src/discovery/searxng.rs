@@ -1,0 +1,54 @@
+//! SearXNG's search API. It does not say whether there is another page, so paging ends at an empty one.
+
+use serde::Deserialize;
+
+use super::{Asked, Hit, Provider, Results, json};
+use crate::parse::one_line;
+use crate::status::{self, Miss};
+
+pub const PROVIDER: Provider = Provider {
+    name: "searxng",
+    url: |settings| settings.searxng_url.as_ref(),
+    longest_query: (499, 100),
+    is_a_web_search: true,
+    request: |client, _, asked| {
+        client.get(
+            asked.at("/search", &[("q", asked.query), ("format", "json"), ("pageno", asked.cursor.unwrap_or("1"))]),
+        )
+    },
+    read,
+    advice: &[(403, "add json to search.formats in SearXNG's settings.yml")],
+};
+
+#[derive(Deserialize)]
+struct Reply {
+    results: Vec<Found>,
+    /// Each is an engine's name and what went wrong.
+    #[serde(default)]
+    unresponsive_engines: Vec<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct Found {
+    url: Option<String>,
+    title: Option<String>,
+    content: Option<String>,
+}
+
+fn read(asked: Asked, body: &[u8]) -> Result<Results, Miss> {
+    let Reply { results, unresponsive_engines } = json(body)?;
+    if results.is_empty() && !unresponsive_engines.is_empty() && asked.cursor.is_none() {
+        let engines: Vec<_> = unresponsive_engines.iter().map(|engine| engine.join(": ")).collect();
+        let error = format!("No results, and these engines did not answer: {}", one_line(&engines.join("; "), 200));
+        return Err(Miss::new(status::UNAVAILABLE, error));
+    }
+    let hit = |found: Found| Hit {
+        url: found.url.unwrap_or_default(),
+        title: found.title.unwrap_or_default(),
+        snippet: found.content.unwrap_or_default(),
+    };
+    Ok(Results {
+        hits: results.into_iter().map(hit).collect(),
+        cursor: Some((asked.number().unwrap_or(1) + 1).to_string()),
+    })
+}
