@@ -33,12 +33,17 @@ pub use crate::stack::{Fleet, Folder, Server, Settings};
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Polls until `check` succeeds. On giving up, the panic shows what it last saw.
-pub async fn eventually<T, Seen: Debug>(what: &str, mut check: impl AsyncFnMut() -> Result<T, Seen>) -> T {
+pub async fn eventually<T, Seen: Debug>(what: &str, check: impl AsyncFnMut() -> Result<T, Seen>) -> T {
+    within(PATIENCE, what, check).await
+}
+
+/// The same, for work that has a longer limit of its own.
+pub async fn within<T, Seen: Debug>(limit: Duration, what: &str, mut check: impl AsyncFnMut() -> Result<T, Seen>) -> T {
     let began = Instant::now();
     loop {
         match check().await {
             Ok(found) => return found,
-            Err(seen) => assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}; last seen: {seen:?}"),
+            Err(seen) => assert!(began.elapsed() < limit, "gave up waiting for {what}; last seen: {seen:?}"),
         }
         tokio::time::sleep((began.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(250))).await;
     }

@@ -238,8 +238,10 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     let code = keep_running_code(&ann);
     release.workspaces.run("delete networkpolicy toolyard-deny-all");
     services.run("scale deploy/toolyard-executor --replicas 2");
-    let logs = || services.run("logs --tail -1 --selector app.kubernetes.io/instance");
-    while_slow("the second's refusal", || logs().matches("sandboxes are refused").count() == 2).await;
+    let all_logs = "logs --tail -1 --selector app.kubernetes.io/instance";
+    // There are none to be had while its container is being made.
+    let refusals = || services.attempt(all_logs, "").unwrap_or_default().matches("sandboxes are refused").count();
+    while_slow("the second's refusal", || refusals() == 2).await;
     for name in ["c", "d", "e"] {
         operator.ok("devbox_workspace", json!({ "action": "create", "name": name })).await;
         operator.ok("devbox_exec", json!({ "workspace": name, "command": "true" })).await;
@@ -259,11 +261,11 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     let has_migration =
         || release.sql("toolyard", "SELECT count(*) FROM toolyard._sqlx_migrations WHERE version = 9999") == "1";
     let runs = |tag: &str| {
-        let pods = ["gateway", "jobs", "executor"].into_iter().flat_map(|service| release.pods(service));
+        let pods = ["gateway", "jobs", "research", "executor"].into_iter().flat_map(|service| release.pods(service));
         pods.into_iter().all(|pod| pod["spec"]["containers"][0]["image"] == format!("{SERVICES_IMAGE}:{tag}"))
     };
     let assert_no_token_is_logged = || {
-        let logs = logs();
+        let logs = services.run(all_logs);
         assert!(![&operator, &ann].iter().any(|client| logs.contains(client.token.as_ref().unwrap())));
     };
     assert_no_token_is_logged();

@@ -150,7 +150,7 @@ async fn what_a_pod_cannot_enforce_is_refused_at_the_start() {
         ("processes = 100", "podPidsLimit"),
         ("memory = '64mb'\npod.memory_request = '1gb'", "above memory"),
         ("pod.tolerations = [{ kye = 'x' }]", "line 3"),
-        ("[profiles.c]\nbackend = 'container'", "a worker each"),
+        ("[profiles.c]\nbackend = 'container'", "a worker apart"),
         ("[profiles.c]\nbackend = 'container'\npod.storage = '1gb'", "only for backend"),
     ] {
         assert_contains(&refusal(toml, &settings).await, cause);

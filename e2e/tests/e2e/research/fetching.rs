@@ -137,6 +137,7 @@ async fn a_copy_is_revalidated_or_used_as_it_is_on_any_replica_and_the_cache_is_
     }
     let pages = "SELECT count(*) FROM toolyard.research_cache WHERE length(value) > 0";
     assert_eq!(fleet.postgres.sql(pages).await, "2");
+    research.kill();
     research.restart(&[("TOOLYARD_WEB_CACHE_BYTES", "3kb")]);
     until("the cache to shrink", async || fleet.postgres.sql(pages).await == "1").await;
 }

@@ -75,7 +75,11 @@ async fn evidence(client: &Client, job: &str, arguments: Value) -> Value {
 
 /// The coverage of a run that must succeed, once its counts have been seen to add up.
 async fn completed(client: &Client, job: &str) -> Value {
-    let record = client.finished(job).await;
+    let ended = async || {
+        let record = client.ok("devbox_job_status", json!({ "job_id": job, "wait_seconds": 30 })).await.data().clone();
+        if record["completedAtUtc"].is_string() { Ok(record) } else { Err(record) }
+    };
+    let record = toolyard_e2e::within(std::time::Duration::from_secs(300), "a run's budget", ended).await;
     assert_eq!(record["status"], "succeeded", "{record}");
     let coverage = evidence(client, job, json!({ "limit": 1 })).await;
     let count = |name: &str| coverage[name].as_u64().unwrap();

@@ -86,6 +86,7 @@ async fn brave_is_paged_within_its_limits_and_left_alone_when_its_quota_is_spent
     search(client, "zebra", json!({})).await.failed("WEB_SEARCH_FAILED", &["not asked"]);
     assert_eq!(provider.visits().len(), 6);
 
+    server.process.stop().await;
     server.restart(&[("TOOLYARD_BRAVE_API_KEY", "another")]).await;
     search(&server.client, "zebra", json!({})).await.failed("WEB_SEARCH_FAILED", &["TOOLYARD_BRAVE_API_KEY"]);
     assert!(!server.process.log().contains(KEY));
@@ -124,7 +125,7 @@ fn duckduckgo(visit: &Visit) -> Response {
 async fn the_keyless_default_is_paged_and_its_challenge_stops_every_replica() {
     let provider = Web::start(1, |visit| ready(duckduckgo(&visit))).await;
     let fleet = Fleet::start(&[("TOOLYARD_DUCKDUCKGO_URL", &provider.url(0, ""))]).await;
-    let (client, mut first, _second) = (&fleet.client, fleet.research().await, fleet.research().await);
+    let (client, mut first, mut second) = (&fleet.client, fleet.research().await, fleet.research().await);
     let found = search(client, "!zebra & co", json!({})).await.succeeded();
     let result = |url| json!({ "url": url, "title": "A zebra", "snippet": "Stripes & more", "query_index": 0, "provider": "duckduckgo_html" });
     assert_eq!(
@@ -140,7 +141,9 @@ async fn the_keyless_default_is_paged_and_its_challenge_stops_every_replica() {
     search(client, "challenged", json!({}))
         .await
         .failed("WEB_SEARCH_FAILED", &["challenge_required", "TOOLYARD_SEARXNG_URL"]);
-    first.restart(&[]);
+    first.stop().await;
+    second.stop().await;
+    let _third = fleet.research().await;
     let job = submit(client, "blocked", json!({ "queries": ["zebra & co", "nothing"] })).await;
     let coverage = completed(client, &job).await;
     assert_has!(coverage, { "stop_reason": "discovery_blocked", "coverage_status": "partial", "usable_sources": 0 });
@@ -181,6 +184,7 @@ async fn a_query_falls_back_to_the_next_provider_and_each_failure_is_reported() 
     assert!(text(&reports[2], "error").contains("google: CAPTCHA"), "{}", reports[2]);
     assert_has!(found.data()["discovery"], { "status": "complete", "fallback_queries": 4, "provider_attempts": 8, "http_attempts": 7 });
 
+    server.process.stop().await;
     server.restart(&[("TOOLYARD_SEARXNG_URL", &provider.url(0, "")), ("TOOLYARD_WEB_PROVIDERS", "searxng")]).await;
     search(&server.client, "zebra", json!({})).await.failed("WEB_SEARCH_FAILED", &["search.formats"]);
     let refused = Folder::default().run(&["serve"], &[("TOOLYARD_WEB_PROVIDERS", "brave"), ("PORT", "0")]).await;

@@ -115,11 +115,11 @@ async fn a_page_keeps_its_headings_code_and_tables_and_a_pdf_its_page_numbers() 
         "{page}"
     );
 
-    let asked = json!({ "query": "BZ2_bzBuffToBuffDecompress assumes that source holds a complete stream", "excerpt_chars": 400 });
+    let asked = json!({ "query": "BZ2_bzBuffToBuffDecompress source is assumed to hold a complete stream", "excerpt_chars": 400 });
     let found = fetch(&server.client, &web.url(0, "/manual.pdf"), asked).await;
     assert_has!(found, { "status": "ok", "source_kind": "pdf", "content_truncated": false, "page": PDF_PAGE });
-    assert!(text(&found, "excerpt").contains("holds a complete"), "{found}");
+    assert!(text(&found, "excerpt").contains("hold a complete"), "{found}");
 }
 
-/// As `pdftotext` counts.
-const PDF_PAGE: u32 = 31;
+/// As pypdf counts.
+const PDF_PAGE: u32 = 30;

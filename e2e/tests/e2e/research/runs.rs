@@ -58,7 +58,7 @@ async fn copies_are_merged_and_pages_beside_the_point_are_named_with_their_reaso
 async fn relevant_links_are_followed_one_step_and_every_query_gets_its_share() {
     let web = Web::start(10, |visit| {
         let links = format!(
-            "<p>See <a href='{0}/on'>more on zebras</a> or <a href='{0}/shop'>our shop</a> for the rest.</p></article>",
+            "<p>See <a href='{0}/on'>more on zebras</a> or <a href='/shop'>our shop</a> for the rest.</p></article>",
             visit.path
         );
         ready(if visit.path == "/robots.txt" {

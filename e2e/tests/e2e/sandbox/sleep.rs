@@ -10,9 +10,9 @@ async fn a_job_keeps_a_workspace_awake_and_the_next_call_wakes_it() {
     let job = client.start_job("sleep 20; echo kept > k; git init -q -b main ~/project; touch ~/project/unsaved").await;
     assert_has!(client.finished(&job).await, { "status": "succeeded" });
     client.await_sleep().await;
-    let slept = client.state().await["startedAt"].take();
     // A call waits until the sleep is complete.
     client.ok("devbox_stop", json!({})).await;
+    let slept = client.state().await["startedAt"].take();
     server.process.stop().await;
     server.restart(&[]).await;
     let listed = client.ok("devbox_workspace_list", json!({})).await;

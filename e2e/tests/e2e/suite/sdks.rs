@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 use std::process::Command;
+use std::time::Duration;
 
-use toolyard_e2e::{Client, Engine, Folder, Process, Server, clients_folder, repository};
+use toolyard_e2e::{Client, Engine, Folder, Process, Server, clients_folder, repository, within};
 
 /// Runs one client to its end, over HTTP to `server` or else over stdio.
 pub async fn run_sdk(folder: &Folder, server: Option<&Client>, sdk: &str, mode: &str) {
@@ -17,6 +18,8 @@ pub async fn run_sdk(folder: &Folder, server: Option<&Client>, sdk: &str, mode: 
         None => vec![("TOOLYARD_STDIO", toolyard_e2e::binary().into())],
     });
     let mut process = Process::start(command, &folder.join(&format!("{sdk}-{mode}.log")));
+    // A client gives up by itself after two minutes.
+    within(Duration::from_secs(130), "a client", async || process.has_exited().then_some(()).ok_or("running")).await;
     assert!(process.exit().await.success(), "{sdk} failed at {mode}");
 }
 
