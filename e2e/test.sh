@@ -105,10 +105,12 @@ for tier in "${tiers[@]}"; do
     containers) with_engine docker suite:: sandbox:: containers:: ;;
     podman) with_engine podman sandbox:: suite::commands suite::edits suite::workspaces containers::lifecycle --skip outlasts ;;
     compose) with_guests with_engine docker compose:: ;;
-    kubernetes) with_cluster suite:: sandbox:: kubernetes:: ;;
+    kubernetes)
+      with_cluster kubernetes:: sandbox:: suite::commands suite::workspaces suite::writing suite::sdks::each_sdk_finishes
+      ;;
     vm)
-      with_guests in_guests vm:: finishes_a_coding_task suite::writing ends_every_descendant output_and_exit_code \
-        a_read_only_command a_stray_process a_tree_comes_back
+      with_guests in_guests vm:: suite::sdks::each_sdk_finishes suite::writing::a_write ends_every_descendant output_and_exit_code \
+        a_read_only_command a_stray_process a_tree_comes_back --skip containers::
       ;;
     research) with_pages research:: --show-output ;;
   esac

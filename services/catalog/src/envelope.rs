@@ -54,15 +54,14 @@ impl From<Reply> for ToolResult {
 impl From<ToolResult> for Reply {
     fn from(result: ToolResult) -> Self {
         let ToolResult { ok, summary, data, stdout, stderr, exit_code, truncated } = result;
-        Self {
-            ok,
-            summary,
-            data: serde_json::from_slice(&data).unwrap_or_default(),
-            stdout,
-            stderr,
-            exit_code,
-            truncated,
-        }
+        let Ok(data) = serde_json::from_slice(if data.is_empty() { b"{}" } else { &data }) else {
+            return Failure::new(
+                Code::Internal,
+                format!("The result's data cannot be read. Its summary was: {summary}"),
+            )
+            .into();
+        };
+        Self { ok, summary, data, stdout, stderr, exit_code, truncated }
     }
 }
 

@@ -1,15 +1,17 @@
 //! The holder's side of a lease, for a service whose long work is a job. Work is dropped as soon as its lease is known
 //! to be lost, and may be begun again on any replica, so it must store its progress under the lease's epoch.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use toolyard_proto::v1::{JobPhase, Lease, LogPiece, OrchestrationReport, Outcome, TakeOrchestration, Taken};
+use toolyard_proto::v1::{Ending, JobPhase, Lease, LogPiece, OrchestrationReport, Outcome, TakeOrchestration, Taken};
 use toolyard_proto::{MAX_LOG_PIECE_BYTES, subjects};
 
 use crate::bus::Bus;
@@ -89,12 +91,15 @@ impl Worker {
         Run: Future<Output = Outcome> + Send + 'static,
     {
         let (waker, mut woken) = watch::channel(());
-        self.bus.listen(&self.tasks, subjects::wake_service(self.kind), move |_| waker.send_replace(())).await?;
+        let listener = waker.clone();
+        self.bus.listen(&self.tasks, subjects::wake_service(self.kind), move |_| listener.send_replace(())).await?;
         let worker = Arc::new(self);
-        let request = TakeOrchestration { kind: worker.kind.to_owned() };
+        let has_several_places = worker.room.available_permits() > 1;
         worker.tasks.clone().spawn_until_stopping(async move {
             while let Ok(place) = worker.room.clone().acquire_owned().await {
                 woken.mark_unchanged();
+                let is_last_place = has_several_places && worker.room.available_permits() == 0;
+                let request = TakeOrchestration { kind: worker.kind.to_owned(), is_last_place };
                 let taken = worker.bus.request(subjects::take_orchestration(), &request).await;
                 let Ok(Taken { lease: Some(lease), spec, log_offset }) = taken else {
                     let _ = timeout(worker.heartbeat, woken.changed()).await;
@@ -108,10 +113,11 @@ impl Worker {
                     unreported,
                     news: Notify::new(),
                 });
-                let (holder, work, woken) = (worker.clone(), run(held.clone()), woken.clone());
+                let (holder, work, woken, waker) = (worker.clone(), run(held.clone()), woken.clone(), waker.clone());
                 worker.tasks.spawn(async move {
                     holder.hold(&held, work, woken).await;
                     drop(place);
+                    waker.send_replace(());
                 });
             }
         });
@@ -134,7 +140,14 @@ impl Worker {
             }
         };
         let outcome = tokio::select! {
-            outcome = work => outcome,
+            // Left to its lease, it would be taken again and panic again.
+            outcome = AssertUnwindSafe(work).catch_unwind() => outcome.unwrap_or_else(|_| Outcome {
+                ending: Ending::Exited.into(),
+                exit_code: Some(1),
+                error_code: "INTERNAL".to_owned(),
+                error: format!("A fault in the {} service. Its log has the cause.", self.kind),
+                ..Outcome::default()
+            }),
             () = renew => return tracing::warn!(job = held.lease.job_id, "a job's lease was lost, so its work here ends"),
             () = self.tasks.stopping().cancelled() => {
                 held.report(&self.bus, None, true).await;

@@ -19,6 +19,10 @@ impl Places {
         Self { all: Arc::new(Semaphore::new(all)), each, by_key: Mutex::default() }
     }
 
+    pub fn one_each() -> Self {
+        Self::new(Semaphore::MAX_PERMITS, 1)
+    }
+
     /// The key's own comes first, so one key's backlog holds no place that another could use.
     pub async fn take(&self, key: &str) -> Place {
         let take = async |from: Arc<Semaphore>| from.acquire_owned().await.expect("nothing closes it");

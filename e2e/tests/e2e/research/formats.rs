@@ -40,6 +40,12 @@ async fn text_is_read_in_its_own_character_set_and_format() {
         ("text/html", page("", RUSSIAN_1251), "html", RUSSIAN),
         ("application/octet-stream", page("", RUSSIAN.as_bytes()), "html", RUSSIAN),
         ("text/html", page("", b"About 10<sup>6</sup> &lt;a_b&gt; *stars*. "), "html", "About 10^6 <a_b> *stars*."),
+        (
+            "text/html",
+            page("", b"<code><span>def</span><span class=w> </span><span>zebra</span></code> is here. "),
+            "html",
+            "def zebra is",
+        ),
         ("text/plain", utf16, "text", RUSSIAN),
         ("text/markdown", markdown.into(), "text", "# Notes\n\n    indented_code(*args)\n"),
         (
@@ -68,10 +74,50 @@ async fn text_is_read_in_its_own_character_set_and_format() {
 }
 
 #[tokio::test]
+async fn the_text_says_what_the_page_says() {
+    let cases = [
+        (
+            "<p>Up to 10<SUP class=e>7</SUP> since <time>1 May</time>, for <del>$50</del> <ins>$30</ins>.",
+            "Up to 10^7 since 1 May, for ~~$50~~ $30.",
+        ),
+        ("<p>So <math alttext='x^2'><msup><mi>x</mi><mn>2</mn></msup></math> grows.", "So x^2 grows."),
+        (
+            "<pre><code><span class=hljs-comment># not as root</span><br>rm -r build</code></pre>",
+            "```\n# not as root\nrm -r build\n```",
+        ),
+        (
+            "<section id=related-work><h2>Related work</h2><p>Others counted stripes.</section>",
+            "## Related work\n\nOthers counted stripes.",
+        ),
+        ("<dl><dt id=guc-shared-buffers>shared_buffers<dd>Sets the memory.</dl>", "shared_buffers\n\nSets the memory."),
+        ("<figure><img src=a.png><figcaption>A foal, in 2019</figcaption></figure>", "A foal, in 2019"),
+        ("<details><summary>Why</summary>Against flies.</details>", "Why\n\nAgainst flies."),
+        ("<ol start=3><li>Graze<li><p>Rest</p></ol>", "3. Graze\n\n4. Rest"),
+        (
+            "<table><tr><th>Kind<th>Place<th>Count<tr><td rowspan=2>Plains<td>Kenya<td>7<tr><td>Chad<td>8<tr><td colspan=2>All<td>15</table>",
+            "| Plains | Kenya | 7 |\n| Plains | Chad | 8 |\n| All |  | 15 |",
+        ),
+    ];
+    let page = article("marked up").replace("</article>", &cases.map(|(markup, _)| markup).concat());
+    let web =
+        Web::start(1, move |visit| ready(if visit.path == "/" { html(&page) } else { web::document(&visit.path) }))
+            .await;
+    let server = serve(&web, &web, &[]).await;
+    let document = fetch(&server.client, &web.url(0, "/"), json!({ "excerpt_chars": 8000 })).await;
+    for (_, words) in cases {
+        assert!(text(&document, "excerpt").contains(words), "{words:?} in {}", text(&document, "excerpt"));
+    }
+    let asked = json!({ "query": "comment double dashes", "text_offset": 0 });
+    let comments = fetch(&server.client, &web.url(0, "/postgresql/sql-syntax-lexical.html"), asked).await;
+    assert!(text(&comments, "excerpt").contains("A comment is a sequence of characters"), "{comments}");
+}
+
+#[tokio::test]
 async fn dates_and_metadata_are_the_pages_own() {
     let described = json!({ "@graph": [{ "@type": "Article", "datePublished": "2024-03-01", "comment": { "dateModified": "1999" } }] });
+    let deep = "[".repeat(126) + &"]".repeat(126);
     let head = format!(
-        "<script type='application/ld+json'>{{broken</script><script type='application/LD+json'>{described}</script>\
+        "<script type='application/ld+json'>{deep}</script><script type='application/ld+json'>{{broken</script><script type='application/LD+json'>{described}</script>\
          <meta property='article:modified_time' content='2024-04-02T10:00:00Z'><body>"
     );
     let web = Web::start(1, move |visit| {

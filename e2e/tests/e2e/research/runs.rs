@@ -49,6 +49,9 @@ async fn copies_are_merged_and_pages_beside_the_point_are_named_with_their_reaso
         .await
         .failed("SOURCE_NOT_FOUND", &["2 sources"]);
 
+    let both = json!({ "exact_terms": ["zebra 7", "reprinted"], "discovery": "none", "urls": [web.url(0, "/original"), web.url(0, "/reprint")] });
+    assert_has!(completed(client, &submit(client, "both", merged(both, json!({ "topic": "zebra" }))).await).await, { "usable_sources": 2 });
+
     let job =
         submit(client, "terms", json!({ "topic": "zebra", "discovery": "none", "urls": [web.url(0, "/cats")] })).await;
     assert_has!(completed(client, &job).await, { "usable_sources": 0, "exclusion_counts": { "no_query_terms": 1 } });
@@ -104,7 +107,7 @@ async fn several_run_at_once_without_a_slot_and_the_rest_wait_their_turn() {
     let server = serve(
         &web,
         &web,
-        &[&one_slot[..], &[("TOOLYARD_RESEARCH_RUNS", "2"), ("TOOLYARD_PAGE_SECONDS", "120")]].concat(),
+        &[&one_slot[..], &[("TOOLYARD_RESEARCH_RUNS", "3"), ("TOOLYARD_PAGE_SECONDS", "120")]].concat(),
     )
     .await;
     let (client, mut jobs) = (&server.client, Vec::new());
@@ -116,6 +119,13 @@ async fn several_run_at_once_without_a_slot_and_the_rest_wait_their_turn() {
     until("two runs to be fetching", async || web.visits().len() == 2).await;
     assert_has!(evidence(client, &jobs[2], json!({})).await, { "coverage_status": "not_started", "sources": [] });
     assert_has!(client.ok("devbox_job_cancel", json!({ "job_id": jobs[3] })).await.data(), { "status": "cancelled" });
+    // The last place is kept for someone else.
+    let token = server.folder.printed(&["token", "create", "ann@example.com"], &[]).await;
+    let ann = client.with_token(token.trim());
+    let hers =
+        submit(&ann, "hers", json!({ "topic": "zebras", "discovery": "none", "urls": [web.url(0, "/hers")] })).await;
+    ann.await_status(&hers, "running").await;
+    assert_has!(client.job(&jobs[2]).await, { "status": "queued" });
     gate.send_replace(true);
     for job in &jobs[..3] {
         assert_has!(completed(client, job).await, { "usable_sources": 1 });
@@ -167,4 +177,27 @@ async fn the_operator_can_turn_the_web_tools_off() {
         assert!(listed.contains("\"devbox_exec\"") && !listed.contains("\"devbox_web_fetch\""));
     }
     server.client.call("devbox_web_search", json!({ "queries": ["zebras"] })).await.failed("RESEARCH_DISABLED", &[]);
+}
+
+#[tokio::test]
+async fn a_run_waits_out_a_providers_hiccup_and_a_sites_pause_and_says_when_results_were_left() {
+    let web = Web::start(1, |visit| {
+        ready(match (visit.path.as_str(), visit.earlier, visit.field("utm_source")) {
+            ("/2", 0, _) => reply(429, &[("retry-after", "12")], ""),
+            ("/3", _, "") => reply(302, &[("location", "/3?utm_source=insisted")], ""),
+            _ => any_article(&visit),
+        })
+    })
+    .await;
+    let site = web.url(0, "");
+    let provider = Web::start(1, move |visit| {
+        let endless = json!({ "results": [{ "url": format!("{site}/{}", visit.field("pageno")) }] });
+        ready(if visit.earlier == 0 { reply(502, &[], "") } else { reply(200, &[], endless.to_string()) })
+    })
+    .await;
+    let server = serve(&web, &provider, &[]).await;
+    let job = submit(&server.client, "patient", json!({ "topic": "zebras" })).await;
+    assert_has!(completed(&server.client, &job).await, { "usable_sources": 10, "exclusion_counts": {}, "stop_reason": "discovery_incomplete" });
+    let asked = web.visits_to("/2");
+    assert!(asked[1].at - asked[0].at >= std::time::Duration::from_secs(12));
 }

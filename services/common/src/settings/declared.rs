@@ -339,7 +339,7 @@ settings! {
         "TOOLYARD_RESEARCH_STANDARD_SECONDS" = "300" => standard_budget: Duration = seconds(1..=3600);
         /// The time that a `fast` run has.
         "TOOLYARD_RESEARCH_FAST_SECONDS" = "120" => fast_budget: Duration = seconds(1..=3600);
-        /// Runs that each replica has going at once.
+        /// Runs that each replica has going at once. The last place is kept for an owner who has none.
         "TOOLYARD_RESEARCH_RUNS" = "4" => research_runs: usize = number(1..=64);
         /// The size of the cache of pages in Postgres.
         "TOOLYARD_WEB_CACHE_BYTES" = "256mb" => web_cache_bytes: u64 = any_size;

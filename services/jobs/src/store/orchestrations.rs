@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use prost::Message;
-use toolyard_proto::v1::{JobProgress, Lease, OrchestrationReport, Outcome, Taken};
+use toolyard_proto::v1::{JobProgress, Lease, OrchestrationReport, Outcome, TakeOrchestration, Taken};
 use toolyard_proto::{JobId, OwnerId};
 
 use super::leases::progress;
@@ -18,7 +18,7 @@ struct Reported {
 
 impl Store {
     /// The oldest queued job of the owner who has the fewest running.
-    pub async fn take_orchestration(&self, kind: &str, lease: Duration) -> sqlx::Result<Taken> {
+    pub async fn take_orchestration(&self, request: &TakeOrchestration, lease: Duration) -> sqlx::Result<Taken> {
         let sql = "WITH open AS MATERIALIZED (
                        SELECT seq, status, count(*) FILTER (WHERE status <> 'queued') OVER (PARTITION BY owner) AS running
                        FROM jobs WHERE completed_at IS NULL AND sort = 'orchestration' AND kind = $1
@@ -26,11 +26,13 @@ impl Store {
                    UPDATE jobs SET status = 'running', epoch = next_epoch(epoch), started_at = coalesce(started_at, now()),
                        heartbeat_at = now(), lease_until_ms = (SELECT now_ms FROM lease_clock) + $2
                    WHERE seq = (
-                       SELECT seq FROM open JOIN jobs j USING (seq) WHERE j.status = 'queued'
+                       SELECT seq FROM open JOIN jobs j USING (seq) WHERE j.status = 'queued' AND (running = 0 OR NOT $3)
                        ORDER BY running, seq LIMIT 1 FOR NO KEY UPDATE OF j SKIP LOCKED)
                    RETURNING seq, owner, id, epoch, spec, log_bytes[1]";
-        let take =
-            sqlx::query_as::<_, (i64, OwnerId, JobId, i64, Vec<u8>, i64)>(sql).bind(kind).bind(sql_millis(lease));
+        let take = sqlx::query_as::<_, (i64, OwnerId, JobId, i64, Vec<u8>, i64)>(sql)
+            .bind(&request.kind)
+            .bind(sql_millis(lease))
+            .bind(request.is_last_place);
         let Some((job, owner, id, epoch, spec, logged)) = take.fetch_optional(&self.pool).await? else {
             return Ok(Taken::default());
         };

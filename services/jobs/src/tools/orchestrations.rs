@@ -38,7 +38,7 @@ pub async fn submit(service: Arc<Service>, request: Request<SubmitOrchestration>
 }
 
 pub async fn take(service: Arc<Service>, request: Request<TakeOrchestration>) -> Result<Taken> {
-    let taken = service.store.take_orchestration(&request.body.kind, lease_time(&service)).await?;
+    let taken = service.store.take_orchestration(&request.body, lease_time(&service)).await?;
     if let Some(lease) = &taken.lease {
         service.announce_start(lease.owner.parse()?, &lease.job_id.parse()?).await;
     }

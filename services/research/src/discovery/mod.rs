@@ -25,15 +25,15 @@ pub use self::progress::{Progress, record};
 use crate::fetch::{response, urls};
 use crate::metrics;
 use crate::parse::one_line;
+use crate::places::Places;
 use crate::status::{self, Miss};
-use crate::store::{Cooling, Store};
+use crate::store::{Cooling, Patience, Store};
 
-const MAX_PAGES: u32 = 10;
 const MAX_HITS_OF_A_PAGE: usize = 100;
 const MAX_REPLY_BYTES: usize = 4 << 20;
 
-/// The longest wait for a turn.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// A longer cool-down is waited out only by a run that has no other provider.
+const SHORT_COOL_DOWN: Duration = Duration::from_secs(3);
 
 const PROVIDERS: [&Provider; 5] =
     [&searxng::PROVIDER, &brave::PROVIDER, &duckduckgo::PROVIDER, &crossref::PROVIDER, &mediawiki::PROVIDER];
@@ -114,6 +114,15 @@ pub struct Searcher {
     store: Store,
     client: Client,
     web: Vec<&'static str>,
+    /// An owner holds one turn at a time, so owners alternate.
+    turns: Places,
+}
+
+pub struct Seeker {
+    pub owner: String,
+    pub spec: SearchSpec,
+    pub deadline: Instant,
+    pub is_a_run: bool,
 }
 
 /// A page that gave no results, and for how long its provider is then left alone.
@@ -121,12 +130,13 @@ struct Setback(Miss, Duration);
 
 impl From<Miss> for Setback {
     fn from(miss: Miss) -> Self {
-        let minutes = match miss.status.as_str() {
-            status::CHALLENGE_REQUIRED | status::ACCESS_BLOCKED => 15,
-            status::PARSE_ERROR => 5,
-            _ => 1,
+        let seconds = match miss.status.as_str() {
+            status::CHALLENGE_REQUIRED | status::ACCESS_BLOCKED => 900,
+            status::PARSE_ERROR => 300,
+            status::RATE_LIMITED => 60,
+            _ => 10,
         };
-        Self(miss, Duration::from_mins(minutes))
+        Self(miss, Duration::from_secs(seconds))
     }
 }
 
@@ -135,6 +145,7 @@ impl Searcher {
         Ok(Self {
             client: http::trusted(&settings, settings.page_limit)?,
             web: web_providers(&settings)?,
+            turns: Places::one_each(),
             settings,
             store,
         })
@@ -152,20 +163,14 @@ impl Searcher {
 
     /// Gets the next page of a report that [`Progress::next`] gave, and brings the report up to date.
     /// The hits are those that may be fetched.
-    pub async fn page(
-        &self,
-        spec: &SearchSpec,
-        guard: &Guarded,
-        report: &mut ProviderReport,
-        deadline: Instant,
-    ) -> sqlx::Result<Vec<Hit>> {
+    pub async fn page(&self, seeker: &Seeker, guard: &Guarded, report: &mut ProviderReport) -> sqlx::Result<Vec<Hit>> {
         let cursor = report.cursor.take();
         let out_of_time = || Ok(Err(Miss::new(status::UNAVAILABLE, "WEB_DEADLINE: the time for searching ran out")));
-        let answer = timeout_at(deadline, self.ask(spec, report, cursor.as_deref(), deadline)).await;
+        let answer = timeout_at(seeker.deadline, self.ask(seeker, report, cursor.as_deref())).await;
         let mut hits = match answer.unwrap_or_else(|_| out_of_time())? {
             Ok(Results { hits, cursor }) => {
                 report.pages += 1;
-                report.cursor = cursor.filter(|_| !hits.is_empty() && report.pages < MAX_PAGES);
+                report.cursor = cursor.filter(|_| !hits.is_empty());
                 hits
             }
             Err(miss) => {
@@ -176,7 +181,7 @@ impl Searcher {
         };
         hits.truncate(MAX_HITS_OF_A_PAGE);
         hits.retain_mut(|hit| {
-            let url = urls::checked(guard, &hit.url).ok().filter(|url| urls::is_within(url, &spec.domains));
+            let url = urls::checked(guard, &hit.url).ok().filter(|url| urls::is_within(url, &seeker.spec.domains));
             *if url.is_some() { &mut report.results } else { &mut report.dropped } += 1;
             (hit.title, hit.snippet) = (one_line(&hit.title, 200), one_line(&hit.snippet, 400));
             url.map(|url| hit.url = url.into()).is_some()
@@ -188,10 +193,9 @@ impl Searcher {
 
     async fn ask(
         &self,
-        spec: &SearchSpec,
+        Seeker { owner, spec, deadline, is_a_run }: &Seeker,
         report: &mut ProviderReport,
         cursor: Option<&str>,
-        deadline: Instant,
     ) -> sqlx::Result<Result<Results, Miss>> {
         let provider = PROVIDERS.into_iter().find(|provider| provider.name == report.provider);
         let Some((provider, url)) = provider.and_then(|provider| Some((provider, (provider.url)(&self.settings)?)))
@@ -208,27 +212,32 @@ impl Searcher {
             .filter(|_| provider.name == brave::PROVIDER.name)
             .map_or("", Secret::expose);
         let turns = format!("{} {}", provider.name, &hex::encode(Sha256::digest(format!("{url} {key}")))[..12]);
-        let mut may_repeat = true;
+        let (mut may_repeat, waits_it_out) = (true, *is_a_run && spec.providers.last() == Some(&report.provider));
         loop {
-            let patience = PATIENCE.min(deadline.saturating_duration_since(Instant::now()));
+            let turn = self.turns.take(&format!("{owner} {turns}")).await;
+            let queue = deadline.saturating_duration_since(Instant::now());
+            let patience = Patience { queue, cool_down: if waits_it_out { queue } else { SHORT_COOL_DOWN } };
             if let Err(Cooling { cause, seconds }) =
                 self.store.await_turn(&turns, self.settings.provider_interval, patience).await?
             {
                 return Ok(Err(match cause.as_str() {
-                    "" => Miss::new(status::RATE_LIMITED, format!("Other searches have its next {seconds} s")),
+                    "" => Miss::new(status::UNAVAILABLE, format!("Other searches have its next {seconds} s")),
                     cause => Miss::new(
                         cause,
                         format!("It was not asked: after an earlier failure it is left alone for {seconds} s more"),
                     ),
                 }));
             }
+            drop(turn);
             let Setback(miss, pause) = match self.request(provider, Asked { url, query: &query, cursor }, report).await
             {
                 Ok(results) => return Ok(Ok(results)),
                 Err(setback) => setback,
             };
             self.store.cool_down(&turns, pause, &miss.status).await?;
-            if miss.status != status::RATE_LIMITED || pause > patience || !std::mem::take(&mut may_repeat) {
+            let may_pass =
+                miss.status == status::RATE_LIMITED || (miss.status == status::UNAVAILABLE && !pause.is_zero());
+            if !may_pass || pause > patience.cool_down || !std::mem::take(&mut may_repeat) {
                 return Ok(Err(miss));
             }
         }

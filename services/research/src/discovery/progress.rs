@@ -5,6 +5,8 @@ use toolyard_proto::v1::{ProviderReport, SearchSpec};
 
 use crate::status;
 
+const MAX_PAGES: u32 = 10;
+
 #[derive(Clone, Copy)]
 pub struct Progress<'a> {
     pub spec: &'a SearchSpec,
@@ -44,7 +46,7 @@ impl<'a> Progress<'a> {
 
     fn open(self) -> Option<ProviderReport> {
         let next = |(query_index, reports): (u32, Vec<&ProviderReport>)| match reports.last() {
-            Some(last) if last.cursor.is_some() => Some((*last).clone()),
+            Some(last) if last.cursor.is_some() && last.pages < MAX_PAGES => Some((*last).clone()),
             Some(last) if last.status == status::OK => None,
             _ => {
                 let provider = self.spec.providers.get(reports.len())?.clone();
@@ -67,11 +69,11 @@ impl<'a> Progress<'a> {
             |(_, reports): (u32, Vec<&ProviderReport>)| reports.last().is_some_and(|last| !has_failed(last));
         match () {
             () if self.spec.providers.is_empty() => "disabled",
+            () if self.has_no_answer() && self.reports.iter().any(is_blocked) => "blocked",
+            () if self.has_no_answer() && !self.reports.is_empty() => "unavailable",
             () if self.is_late && self.open().is_some() => "budget_exhausted",
             () if self.by_query().all(ended_well) => "complete",
-            () if !self.has_no_answer() || self.open().is_some() => "partial",
-            () if self.reports.iter().any(is_blocked) => "blocked",
-            () => "unavailable",
+            () => "partial",
         }
     }
 

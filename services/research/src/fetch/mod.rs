@@ -12,7 +12,6 @@ use prost::Message;
 use reqwest::StatusCode;
 use reqwest::header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE, ETAG, LAST_MODIFIED};
 use sha2::{Digest, Sha256};
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 use toolyard_common::http::Guarded;
 use toolyard_common::settings::Settings;
@@ -37,7 +36,8 @@ const MAX_PDF_BYTES: usize = 16 << 20;
 /// On this replica. A body keeps its place until it is parsed, so these bound the memory.
 const TRANSFERS: usize = 48;
 const TRANSFERS_OF_AN_OWNER: usize = 32;
-const LARGE_BODIES: usize = 4;
+const LARGE_BODIES: usize = 6;
+const LARGE_BODIES_OF_AN_OWNER: usize = 4;
 
 /// A page is extracted anew after this long even if it has not changed.
 const KEEP_TEXT_FOR: Duration = Duration::from_hours(7 * 24);
@@ -51,7 +51,7 @@ pub struct Fetcher {
     parsers: Parsers,
     origins: Places,
     transfers: Places,
-    large_bodies: Semaphore,
+    large_bodies: Places,
 }
 
 pub struct Wanted {
@@ -85,9 +85,9 @@ impl Fetcher {
         Ok(Self {
             guard: Guarded::new(&settings, settings.page_limit)?,
             parsers: Parsers::new(settings.page_limit),
-            origins: Places::new(Semaphore::MAX_PERMITS, 1),
+            origins: Places::one_each(),
             transfers: Places::new(TRANSFERS, TRANSFERS_OF_AN_OWNER),
-            large_bodies: Semaphore::new(LARGE_BODIES),
+            large_bodies: Places::new(LARGE_BODIES, LARGE_BODIES_OF_AN_OWNER),
             settings,
             store,
         })
@@ -129,9 +129,11 @@ impl Fetcher {
             return Ok(text);
         }
         let (transfer, copy) = loop {
-            // An origin has one transfer at a time from this replica, and that includes its robots.txt.
-            let origin = self.origins.take(&urls::origin(&url)).await;
-            let crawl_delay = self.ask_robots(&url, wanted).await?;
+            // An origin has one transfer at a time from this replica, and that includes its robots.txt. Only one of
+            // an owner's stands in its queue.
+            let name = urls::origin(&url);
+            let origin = [self.origins.take(&format!("{} {name}", wanted.owner)).await, self.origins.take(&name).await];
+            let crawl_delay = self.ask_robots(&url, wanted, document).await?;
             let copy = cached.as_ref().map(|(copy, _)| copy).filter(|copy| copy.url == url.as_str());
             let mut transfer = self.send(&url, wanted, crawl_delay, copy, document).await?;
             let Some(next) = transfer.redirect() else {
@@ -178,7 +180,7 @@ impl Fetcher {
     }
 
     fn checked(&self, target: &str) -> Result<Url, Miss> {
-        urls::checked(&self.guard, target).map_err(|refusal| {
+        urls::allowed(&self.guard, target).map_err(|refusal| {
             Miss::new(status::INVALID_URL, format!("{}: its redirect is refused. {}", refusal.code(), refusal.message))
         })
     }

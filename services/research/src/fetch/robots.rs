@@ -15,14 +15,22 @@ const KEEP_FOR: Duration = Duration::from_hours(1);
 
 impl Fetcher {
     /// Fails unless the URL may be fetched. Returns the time that the site wants between requests.
-    pub(super) async fn ask_robots(&self, url: &Url, wanted: &Wanted) -> Result<Duration, Problem> {
+    pub(super) async fn ask_robots(
+        &self,
+        url: &Url,
+        wanted: &Wanted,
+        page: &mut Document,
+    ) -> Result<Duration, Problem> {
         let mut place = url.clone();
         place.set_path("/robots.txt");
         place.set_query(None);
         let rules = match self.store.cached(Cached::Robots, place.as_str(), KEEP_FOR).await? {
             Some(rules) => rules,
             None => {
-                let rules = self.download_robots(place.clone(), wanted).await.map_err(of_robots)?;
+                let mut own = Document::default();
+                let rules = self.download_robots(place.clone(), wanted, &mut own).await;
+                page.retry_after_seconds = own.retry_after_seconds;
+                let rules = rules.map_err(of_robots)?;
                 self.store.cache(Cached::Robots, place.as_str(), Some(&rules)).await?;
                 rules
             }
@@ -38,9 +46,14 @@ impl Fetcher {
         }
     }
 
-    async fn download_robots(&self, mut url: Url, wanted: &Wanted) -> Result<Vec<u8>, Problem> {
+    async fn download_robots(
+        &self,
+        mut url: Url,
+        wanted: &Wanted,
+        document: &mut Document,
+    ) -> Result<Vec<u8>, Problem> {
         for _ in 0..=MAX_REDIRECTS {
-            let mut transfer = self.send(&url, wanted, Duration::ZERO, None, &mut Document::default()).await?;
+            let mut transfer = self.send(&url, wanted, Duration::ZERO, None, document).await?;
             if let Some(next) = transfer.redirect() {
                 url = self.checked(&next)?;
                 continue;

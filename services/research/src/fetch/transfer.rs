@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use reqwest::Response;
 use reqwest::header::{ACCEPT, IF_MODIFIED_SINCE, IF_NONE_MATCH, LOCATION};
-use tokio::sync::SemaphorePermit;
 use tokio::time::Instant;
 use toolyard_proto::v1::Document;
 use url::Url;
@@ -12,7 +11,7 @@ use url::Url;
 use super::{Fetcher, Problem, Wanted, response, urls};
 use crate::places::Place;
 use crate::status::{self, Miss};
-use crate::store::Cooling;
+use crate::store::{Cooling, Patience};
 
 const ACCEPTED: &str =
     "text/html, application/xhtml+xml, text/*;q=0.9, application/pdf;q=0.9, application/json;q=0.9, */*;q=0.1";
@@ -29,29 +28,36 @@ const LARGE_BODY_BYTES: usize = 1 << 20;
 pub struct Transfer<'a> {
     pub response: Response,
     /// Held until the body has come.
-    pub origin: Option<Place>,
+    pub origin: Option<[Place; 2]>,
     fetcher: &'a Fetcher,
-    large: Option<SemaphorePermit<'a>>,
+    owner: &'a str,
+    large: Option<Place>,
     _place: Place,
 }
 
 impl Fetcher {
     /// With a `copy`, the request is conditional. It notes its attempts and the last status in `document`.
-    pub(super) async fn send(
-        &self,
+    pub(super) async fn send<'a>(
+        &'a self,
         url: &Url,
-        wanted: &Wanted,
+        wanted: &'a Wanted,
         crawl_delay: Duration,
         copy: Option<&Document>,
         document: &mut Document,
-    ) -> Result<Transfer<'_>, Problem> {
+    ) -> Result<Transfer<'a>, Problem> {
         let (origin, gap) = (urls::origin(url), crawl_delay.clamp(self.settings.origin_interval, LONGEST_GAP));
         let mut may_repeat = true;
         loop {
             let patience = PATIENCE.min(wanted.deadline.saturating_duration_since(Instant::now()));
-            self.store.await_turn(&origin, gap, patience).await?.map_err(|Cooling { seconds, .. }| {
-                Miss::new(status::RATE_LIMITED, format!("WEB_RATE_LIMITED: the site wants no request for {seconds} s"))
-            })?;
+            self.store.await_turn(&origin, gap, Patience { queue: patience, cool_down: patience }).await?.map_err(
+                |Cooling { seconds, .. }| {
+                    document.retry_after_seconds = Some(seconds);
+                    Miss::new(
+                        status::RATE_LIMITED,
+                        format!("WEB_RATE_LIMITED: the site wants no request for {seconds} s"),
+                    )
+                },
+            )?;
             let place = self.transfers.take(&wanted.owner).await;
             let request = self.guard.get(url).map_err(|refusal| Miss::new(status::INVALID_URL, refusal.to_string()))?;
             let validators =
@@ -64,11 +70,20 @@ impl Fetcher {
             let code = response.status().as_u16();
             document.http_status = Some(code.into());
             let asked = response::retry_after(&response).filter(|_| matches!(code, 429 | 503));
-            if let Some(time) = asked.or((code == 429).then_some(COOL_DOWN)) {
+            let cool_down = asked.or((code == 429).then_some(COOL_DOWN));
+            document.retry_after_seconds = cool_down.map(|time| time.as_secs());
+            if let Some(time) = cool_down {
                 self.store.cool_down(&origin, time, status::RATE_LIMITED).await?;
             }
             if asked.is_none() || !std::mem::take(&mut may_repeat) {
-                return Ok(Transfer { response, origin: None, fetcher: self, large: None, _place: place });
+                return Ok(Transfer {
+                    response,
+                    origin: None,
+                    fetcher: self,
+                    owner: &wanted.owner,
+                    large: None,
+                    _place: place,
+                });
             }
         }
     }
@@ -90,7 +105,7 @@ impl Transfer<'_> {
             *counted += chunk.len() as u64;
             body.extend_from_slice(&chunk);
             if body.len() > LARGE_BODY_BYTES && self.large.is_none() {
-                self.large = self.fetcher.large_bodies.acquire().await.ok();
+                self.large = Some(self.fetcher.large_bodies.take(self.owner).await);
             }
         }
         Ok(body)

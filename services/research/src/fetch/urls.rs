@@ -7,8 +7,8 @@ use url::Url;
 const MAX_URL_BYTES: usize = 8192;
 const TRACKING: [&str; 9] = ["fbclid", "gclid", "dclid", "gbraid", "wbraid", "msclkid", "mc_cid", "mc_eid", "igshid"];
 
-/// Without its fragment and tracking parameters. Models leave out the scheme, which then means https.
-pub fn checked(guard: &Guarded, given: &str) -> Result<Url, Failure> {
+/// Without its fragment. Models leave out the scheme, which then means https.
+pub fn allowed(guard: &Guarded, given: &str) -> Result<Url, Failure> {
     let given = given.trim();
     let invalid = |why: &str| Failure::new(Code::WebInvalidUrl, why);
     let is_bare = !given.contains("://") && given.split(['/', ':']).next().is_some_and(|host| host.contains('.'));
@@ -28,6 +28,12 @@ pub fn checked(guard: &Guarded, given: &str) -> Result<Url, Failure> {
         return Err(invalid(&format!("A URL may have {MAX_URL_BYTES} bytes")));
     }
     url.set_fragment(None);
+    Ok(url)
+}
+
+/// The same, without tracking parameters too. Not for a redirect, whose site may insist on one.
+pub fn checked(guard: &Guarded, given: &str) -> Result<Url, Failure> {
+    let mut url = allowed(guard, given)?;
     // As text, since encoding the others anew could change what they mean to the server.
     let is_tracking =
         |pair: &&str| pair.starts_with("utm_") || TRACKING.contains(&pair.split('=').next().unwrap_or_default());

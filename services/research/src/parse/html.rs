@@ -6,6 +6,7 @@ use toolyard_proto::v1::{Content, Link, Table, TableRow};
 use url::Url;
 
 use super::document::{MAX_TEXT_BYTES, tidy};
+use super::protect;
 use super::render::{self, one_line};
 
 const MAX_TABLES: usize = 8;
@@ -14,6 +15,8 @@ const MAX_CELLS: usize = 12;
 const MAX_CELL_CHARS: usize = 200;
 const MAX_TABLES_BYTES: usize = 32 << 10;
 const MAX_JSON_LD_BYTES: usize = 16 << 10;
+/// JSON parsers have a limit, and a reply adds its own levels.
+const MAX_JSON_LD_DEPTH: usize = 32;
 const MAX_LINKS: usize = 64;
 const MAX_LINK_BYTES: usize = 500;
 
@@ -24,7 +27,7 @@ const MODIFIED: &str = "article:modified_time datemodified og:updated_time dcter
 pub fn read(html: &str, url: &str) -> (Content, String) {
     let page = Document::from(html);
     let (mut content, base) = (metadata(&page), page.select("base[href]").attr("href").unwrap_or_default().to_string());
-    drop(page);
+    let html = protect::html(page);
     let options = rs_trafilatura::Options {
         include_links: true,
         include_title_in_content: true,
@@ -32,8 +35,7 @@ pub fn read(html: &str, url: &str) -> (Content, String) {
         max_extracted_len: 2 * MAX_TEXT_BYTES,
         ..rs_trafilatura::Options::default()
     };
-    // The extractor drops the tag, which would turn 10⁶ into 106.
-    let found = rs_trafilatura::extract_with_options(&html.replace("<sup>", "<sup>^"), &options).unwrap_or_default();
+    let found = rs_trafilatura::extract_with_options(&html, &options).unwrap_or_default();
     let main = Document::from(found.content_html.unwrap_or_default());
     let mut text = render::text(&main.root());
     // Its fallbacks give text alone.
@@ -52,8 +54,12 @@ pub fn read(html: &str, url: &str) -> (Content, String) {
 
 fn metadata(page: &Document) -> Content {
     let scripts = page.select(r#"script[type="application/ld+json" i]"#);
-    let json_ld: Vec<Value> =
-        scripts.nodes().iter().filter_map(|script| serde_json::from_str(&script.text()).ok()).collect();
+    let json_ld: Vec<Value> = scripts
+        .nodes()
+        .iter()
+        .filter_map(|script| serde_json::from_str(&script.text()).ok())
+        .filter(|value| depth(value) <= MAX_JSON_LD_DEPTH)
+        .collect();
     let tags = page.select("meta[content], time[itemprop][datetime]");
     let tagged = |wanted: &str| {
         let is_wanted = |tag: &&NodeRef| {
@@ -81,6 +87,12 @@ fn metadata(page: &Document) -> Content {
     }
 }
 
+fn depth(value: &Value) -> usize {
+    let inside =
+        value.as_array().into_iter().flatten().chain(value.as_object().into_iter().flat_map(|object| object.values()));
+    1 + inside.map(depth).max().unwrap_or(0)
+}
+
 /// Of the things that the page describes, not of those inside them, such as its comments.
 fn member<'a>(value: &'a Value, key: &str) -> Option<&'a str> {
     match value {
@@ -94,8 +106,7 @@ fn tables(main: &Document) -> Vec<Table> {
     let mut room = MAX_TABLES_BYTES;
     let read = |table: dom_query::Selection| {
         let (mut rows, mut truncated) = (Vec::new(), false);
-        for row in table.select("tr").nodes() {
-            let all = render::cells(row);
+        for all in table.nodes().iter().flat_map(render::rows) {
             let cells: Vec<_> = all.iter().take(MAX_CELLS).map(|cell| one_line(cell, MAX_CELL_CHARS)).collect();
             let left = room.checked_sub(cells.iter().map(String::len).sum()).filter(|_| rows.len() < MAX_ROWS);
             truncated |= left.is_none() || cells != all;

@@ -6,6 +6,7 @@ mod document;
 mod html;
 mod pdf;
 mod pool;
+mod protect;
 mod render;
 pub mod sketch;
 

@@ -4,6 +4,8 @@
 use dom_query::NodeRef;
 use toolyard_catalog::excerpt;
 
+const MAX_SPAN: usize = 100;
+
 pub fn text(root: &NodeRef) -> String {
     let mut page = Page::default();
     page.add(root);
@@ -16,8 +18,31 @@ pub fn one_line(text: &str, max_chars: usize) -> String {
     excerpt(&words.collect::<Vec<_>>().join(" "), max_chars)
 }
 
-pub fn cells(row: &NodeRef) -> Vec<String> {
-    row.element_children().iter().map(|cell| one_line(&text(cell), usize::MAX)).collect()
+/// A cell that spans rows is in each of them, and one that spans columns is followed by empty ones, so that every cell is
+/// under its own header.
+pub fn rows(table: &NodeRef) -> Vec<Vec<String>> {
+    let parts = table
+        .element_children()
+        .into_iter()
+        .flat_map(|part| if part.has_name("tr") { vec![part] } else { part.element_children() });
+    let mut above: Vec<(usize, String)> = Vec::new();
+    let read = |row: NodeRef| {
+        let mut own = row.element_children().into_iter().flat_map(|cell| {
+            let span = |name| cell.attr(name).and_then(|span| span.parse().ok()).unwrap_or(1).clamp(1, MAX_SPAN);
+            let rows = span("rowspan");
+            std::iter::once(one_line(&text(&cell), usize::MAX))
+                .chain(vec![String::new(); span("colspan") - 1])
+                .map(move |text| (rows, text))
+        });
+        let carried = std::mem::take(&mut above).into_iter();
+        above = carried
+            .map(|(rows, text)| if rows > 1 { (rows - 1, text) } else { own.next().unwrap_or_default() })
+            .collect();
+        above.extend(own);
+        above.truncate(above.iter().rposition(|(rows, _)| *rows > 0).map_or(0, |last| last + 1));
+        above.iter().map(|(_, text)| text.clone()).collect()
+    };
+    parts.filter(|part| part.has_name("tr")).map(read).collect()
 }
 
 #[derive(Default)]
@@ -39,7 +64,7 @@ impl Page {
         }
         let name = node.node_name().unwrap_or_default();
         let gap = match &*name {
-            "br" | "li" | "dt" | "tr" | "caption" => "\n",
+            "br" | "li" | "dt" | "caption" => "\n",
             "p" | "div" | "section" | "article" | "main" | "blockquote" | "ul" | "ol" | "dl" | "dd" | "table"
             | "pre" => "\n\n",
             "h1" | "h2" | "h3" | "h4" | "h5" | "h6" => "\n\n",
@@ -48,13 +73,23 @@ impl Page {
         self.widen(gap);
         match str::as_bytes(&name) {
             b"pre" => self.write(&format!("```\n{}\n```", preformatted(node).trim_matches('\n').trim_end())),
-            b"tr" => self.write(&format!("| {} |", cells(node).join(" | "))),
+            b"table" => {
+                node.element_children()
+                    .iter()
+                    .filter(|part| part.has_name("caption"))
+                    .for_each(|caption| self.add(caption));
+                self.write(
+                    &rows(node).iter().map(|cells| format!("| {} |", cells.join(" | "))).collect::<Vec<_>>().join("\n"),
+                );
+            }
             // A link to the heading that it stands in.
             b"a" if matches!(node.text().trim(), "¶" | "#" | "§") => {}
             name => {
                 match name {
                     [b'h', level @ b'1'..=b'6'] => self.marker = format!("{} ", "#".repeat((level - b'0').into())),
-                    b"li" => self.marker = "- ".to_owned(),
+                    // A defined term heads what follows it.
+                    b"dt" => self.marker = "###### ".to_owned(),
+                    b"li" if !node.parent().is_some_and(|list| list.has_name("ol")) => self.marker = "- ".to_owned(),
                     _ => {}
                 }
                 node.children_it(false).for_each(|child| self.add(&child));
@@ -81,7 +116,7 @@ impl Page {
     }
 }
 
-fn preformatted(node: &NodeRef) -> String {
+pub fn preformatted(node: &NodeRef) -> String {
     let piece = |part: NodeRef| match part.node_name().as_deref() {
         Some("br") => "\n".into(),
         _ if part.is_text() => part.text(),

@@ -11,7 +11,7 @@ use self::query::Hit;
 pub use self::query::{Query, words};
 pub use self::spans::{around, page_at, span_from};
 
-/// The most that a passage holds.
+/// The most that a passage's core holds. The rest may be half as long.
 pub const PASSAGE_CHARS: usize = 500;
 
 /// How quickly repeats of a term stop counting. Windows have about one length, so BM25's other parameter is 0.
@@ -27,11 +27,14 @@ pub type Source<'a> = (&'a str, &'a Content);
 pub struct Passage {
     /// An index into the sources.
     pub source: usize,
+    /// Where the terms are.
+    pub core: Range<usize>,
+    /// The same, with the rest of its last paragraph if that is short: a fact often follows the words that name it.
     pub span: Range<usize>,
     pub score: f64,
 }
 
-/// Passages of at most `chars` that have a term of the query, the best first. None overlaps another.
+/// Passages with a core of at most `chars` that have a term of the query, the best first. None overlaps another.
 pub fn rank(query: &Query, sources: &[Source], chars: usize) -> Vec<Passage> {
     let hits: Vec<_> = sources.iter().map(|(text, _)| query.hits(text)).collect();
     let weights = weights(query, sources, &hits);
@@ -69,12 +72,13 @@ fn windows(
     let (title, mut passages) = (query.hits(&content.title), Vec::new());
     for (section, heading) in spans::sections(text, content) {
         let context: Vec<_> = title.iter().chain(within(&heading)).map(|hit| hit.term).collect();
-        for span in spans::windows(text, section, chars) {
+        for span in spans::windows(text, section.clone(), chars) {
             let Some(first) = within(&span).first() else { continue };
             // Of windows with the same terms, the one where they come early also has what follows them.
             let lead = (first.at - span.start) as f64 / span.len() as f64;
             let score = score(query, weights, within(&span), &context) * (1.0 - 0.1 * lead);
-            passages.push(Passage { source, span, score });
+            let end = spans::paragraph_end(&text[..section.end], span.end, chars / 2);
+            passages.push(Passage { source, span: span.start..end, core: span, score });
         }
     }
     passages
@@ -124,8 +128,8 @@ mod tests {
             let content = Content { page_starts: vec![0, second_page as u64], ..Content::default() };
             let mut passages = rank(&query, &[(&text, &content)], 200);
             passages.sort_by_key(|passage| passage.span.start);
-            for Passage { span, .. } in &passages {
-                assert!(units(&text[span.clone()]) <= 200, "seed {seed}");
+            for Passage { core, span, .. } in &passages {
+                assert!(units(&text[core.clone()]) <= 200 && units(&text[span.clone()]) <= 300, "seed {seed}");
                 assert!(text[span.clone()].contains(['z', 'Z', '斑', '马']), "seed {seed}");
                 assert_eq!(page_at(&content, span.start), page_at(&content, span.end - 1), "seed {seed}");
                 let excerpt = around(&text, span, 700);

@@ -71,3 +71,11 @@ pub fn windows(text: &str, section: Range<usize>, chars: usize) -> Vec<Range<usi
     };
     sentences.iter().zip(&measured).map(window).collect()
 }
+
+/// Where the paragraph that reaches `at` ends, or else its last sentence within `chars`.
+pub fn paragraph_end(text: &str, at: usize, chars: usize) -> usize {
+    let rest = prefix(&text[at..], chars as u64);
+    let is_all = at + rest.len() == text.len();
+    let end = rest.find("\n\n").or(is_all.then(|| rest.trim_end().len()));
+    at + end.or_else(|| Some(rest.rfind(". ")? + 1)).unwrap_or(0)
+}

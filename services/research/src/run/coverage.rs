@@ -6,7 +6,7 @@ use toolyard_catalog::{JsonObject, object};
 use toolyard_proto::v1::{Candidate, Document, ResearchSpec};
 use url::Url;
 
-use super::frontier::{LINK, SEED};
+use super::frontier::{LINK, MAX_CANDIDATES, SEED};
 use crate::discovery::Progress;
 use crate::store::Ledger;
 
@@ -53,10 +53,13 @@ impl<'a> Coverage<'a> {
 
     /// The stop reason of a run that has tried all that it found.
     pub fn why_exhausted(self) -> &'static str {
+        let was_cut = self.ledger.candidates.len() == MAX_CANDIDATES
+            || self.ledger.state.reports.iter().any(|report| report.cursor.is_some());
         match self.discovery().status() {
             "blocked" => "discovery_blocked",
             "unavailable" => "discovery_unavailable",
             "partial" | "budget_exhausted" => "discovery_incomplete",
+            _ if was_cut => "discovery_incomplete",
             _ => "candidate_exhaustion",
         }
     }
@@ -124,7 +127,7 @@ impl<'a> Coverage<'a> {
             "byte_budget" => "it reached its limit of bytes",
             "discovery_blocked" => "the search providers refused it",
             "discovery_unavailable" => "the search providers could not be reached",
-            "discovery_incomplete" => "some searches failed or were not made",
+            "discovery_incomplete" => "some searches failed, or had more results than it may read",
             _ => "it tried every page that it found",
         };
         format!("It has only {count} of {target} sources, so its coverage is partial: {why}.")

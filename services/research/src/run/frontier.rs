@@ -9,6 +9,7 @@ use toolyard_proto::v1::{Candidate, Content, Document, ProviderReport};
 use url::Url;
 
 use super::coverage::Coverage;
+use super::judge::Verdict;
 use crate::fetch::urls;
 use crate::parse::sketch;
 use crate::rank::Query;
@@ -20,10 +21,10 @@ pub const LINK: &str = "link";
 
 /// Searching stops here. The page that passes it, and the links, still fit under the other.
 const ENOUGH_CANDIDATES: usize = 600;
-const MAX_CANDIDATES: usize = 1000;
+pub const MAX_CANDIDATES: usize = 1000;
 const LINKS_OF_A_SOURCE: usize = 8;
 
-/// After this many pages of an origin have timed out or overflowed, with none read, its others are not tried.
+/// After this many pages of an origin have timed out, overflowed or lacked a robots.txt, with none read, its others are not tried.
 const STRIKES: usize = 2;
 
 impl Ledger {
@@ -38,14 +39,18 @@ impl Ledger {
         first..self.candidates.len()
     }
 
-    /// Unless it has an `exclusion` or repeats a source, it becomes the next source.
-    pub fn settle(&mut self, position: usize, mut document: Document, exclusion: Option<String>) {
+    /// Unless it is excluded or repeats a source, it becomes the next source. One that has an exact term which the
+    /// source lacks is no repeat, however alike they are.
+    pub fn settle(&mut self, position: usize, mut document: Document, Verdict { exclusion, exact_terms }: Verdict) {
         self.state.decoded_bytes += document.decoded_bytes;
         let sources = || self.candidates.iter().filter(|known| known.source > 0);
         let repeats = |known: &&Candidate| {
+            let adds_nothing = exact_terms.iter().all(|term| known.matched_exact_terms.contains(term));
             known.document.as_ref().is_some_and(|known| {
                 let (old, new) = (known.content(), document.content());
-                known.url == document.url || old.sha256 == new.sha256 || sketch::are_near(&old.sketch, &new.sketch)
+                known.url == document.url
+                    || old.sha256 == new.sha256
+                    || (adds_nothing && sketch::are_near(&old.sketch, &new.sketch))
             })
         };
         let (original, count) = (sources().find(repeats).map(|known| known.source), sources().count());
@@ -60,7 +65,7 @@ impl Ledger {
         if candidate.source == 0 {
             document.content = document.content.map(|content| Content { title: content.title, ..Content::default() });
         }
-        candidate.document = Some(document);
+        (candidate.document, candidate.matched_exact_terms) = (Some(document), exact_terms);
     }
 
     /// What to record in place of a fetch, if the origin has only wasted the run's time and bytes.
@@ -73,7 +78,8 @@ impl Ledger {
             .filter(|known| known.url.starts_with(&origin));
         let is_costly = |known: &&Document| {
             known.status == status::ROBOTS_UNAVAILABLE
-                || ["WEB_DEADLINE", "WEB_BYTE_BUDGET"].iter().any(|code| known.error.starts_with(code))
+                || (known.request_attempts > 0
+                    && ["WEB_DEADLINE", "WEB_BYTE_BUDGET"].iter().any(|code| known.error.starts_with(code)))
         };
         let last = tried
             .clone()
@@ -91,9 +97,9 @@ impl Coverage<'_> {
     }
 
     /// A later page is asked for only when the run looks likely to need it, since each may cost money.
-    pub fn next_search(self) -> Option<ProviderReport> {
-        let needs_more =
-            self.untried() < self.shortfall() * 3 / 2 + 8 && self.ledger.candidates.len() < ENOUGH_CANDIDATES;
+    pub fn next_search(self, is_idle: bool) -> Option<ProviderReport> {
+        let needs_more = (is_idle || self.untried() < self.shortfall() * 3 / 2 + 8)
+            && self.ledger.candidates.len() < ENOUGH_CANDIDATES;
         self.discovery().next().filter(|next| next.pages == 0 || needs_more)
     }
 

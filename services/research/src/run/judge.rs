@@ -10,6 +10,12 @@ pub struct Judge {
     exact_terms: Vec<String>,
 }
 
+pub struct Verdict {
+    /// Why it is no source, if it is none for a reason of its own.
+    pub exclusion: Option<String>,
+    pub exact_terms: Vec<String>,
+}
+
 impl Judge {
     pub fn new(spec: &ResearchSpec) -> Self {
         let asked = std::iter::once(&spec.topic).chain(&spec.search().queries).flat_map(|text| text.split_whitespace());
@@ -17,22 +23,20 @@ impl Judge {
         Self { query: Query::new(&words.join(" ")), exact_terms: spec.exact_terms.clone() }
     }
 
-    /// Why it is no source, if it is none for a reason of its own.
-    pub fn exclusion(&self, document: &Document, text: &str) -> Option<String> {
+    pub fn verdict(&self, document: &Document, text: &str) -> Verdict {
         let whole = format!("{}\n{text}", document.content().title);
-        let reason = match () {
-            () if document.status != status::OK => &document.status,
-            () if !self.exact_terms.is_empty() && self.exact_matches(&whole).is_empty() => {
-                status::EXACT_ENTITY_NOT_FOUND
-            }
-            () if self.query.len() > 0 && self.query.matches(&whole) == 0 => status::NO_QUERY_TERMS,
-            () => return None,
+        let exact_terms = self.exact_matches(&whole);
+        let exclusion = match () {
+            () if document.status != status::OK => Some(document.status.as_str()),
+            () if !self.exact_terms.is_empty() && exact_terms.is_empty() => Some(status::EXACT_ENTITY_NOT_FOUND),
+            () if self.query.len() > 0 && self.query.matches(&whole) == 0 => Some(status::NO_QUERY_TERMS),
+            () => None,
         };
-        Some(reason.to_owned())
+        Verdict { exclusion: exclusion.map(String::from), exact_terms }
     }
 
     /// Case and spacing aside, and not as a part of a longer word or number: "RTX 40" is not in "RTX 4090".
-    pub fn exact_matches(&self, text: &str) -> Vec<&str> {
+    fn exact_matches(&self, text: &str) -> Vec<String> {
         if self.exact_terms.is_empty() {
             return Vec::new();
         }
@@ -42,10 +46,10 @@ impl Judge {
             let is_in_one = |c: char| c.is_ascii_alphanumeric();
             text[..at].ends_with(is_in_one) && text[at..].starts_with(is_in_one)
         };
-        let is_there = |term: &&str| {
+        let is_there = |term: &&String| {
             text.match_indices(&plain(term)).any(|(at, found)| !splits_a_word(at) && !splits_a_word(at + found.len()))
         };
-        self.exact_terms.iter().map(String::as_str).filter(is_there).collect()
+        self.exact_terms.iter().filter(is_there).cloned().collect()
     }
 }
 

@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use prost::Message;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -19,10 +20,10 @@ use toolyard_proto::v1::{Document, Ending, Outcome, ProviderReport, ResearchSpec
 use toolyard_proto::{millis, unix_ms};
 
 use self::coverage::Coverage;
-use self::judge::Judge;
+use self::judge::{Judge, Verdict};
 use crate::Service;
-use crate::discovery::{self, Hit};
-use crate::fetch::Wanted;
+use crate::discovery::{self, Hit, Seeker};
+use crate::fetch::{Wanted, urls};
 use crate::store::{self, Change, Ledger};
 
 const TRANSFERS: usize = 16;
@@ -33,6 +34,9 @@ const MAX_TEXT_BYTES: u64 = 32 << 20;
 
 /// One page's whole way: its robots.txt, its turns, its redirects and its parser.
 const PAGE_LIMITS: u32 = 3;
+
+/// How often in a row a run waits for an origin that asks it to.
+const PAUSES: u32 = 2;
 
 /// Work stops this much before the budget ends, which leaves time to record it.
 const MARGIN: Duration = Duration::from_secs(1);
@@ -104,7 +108,9 @@ async fn attempt(service: &Arc<Service>, held: &Held) -> Result<Outcome, Stop> {
         ledger,
         searches: JoinSet::new(),
         transfers: JoinSet::new(),
+        pauses: JoinSet::new(),
         origins_in_use: HashMap::new(),
+        pauses_by_origin: HashMap::new(),
     };
     run.begin().await?;
     if run.ledger.state.stop_reason.is_empty() {
@@ -128,15 +134,18 @@ struct Run<'a> {
     /// At most one, with the time that it took.
     searches: JoinSet<sqlx::Result<(ProviderReport, Vec<Hit>, Duration)>>,
     transfers: JoinSet<sqlx::Result<Fetched>>,
-    /// By the position of each candidate that is being fetched.
+    /// Each ends with the position of a candidate that may be tried again.
+    pauses: JoinSet<usize>,
+    /// By the position of each candidate that is being fetched or waited for.
     origins_in_use: HashMap<usize, String>,
+    pauses_by_origin: HashMap<String, u32>,
 }
 
 struct Fetched {
     position: usize,
     document: Document,
     text: String,
-    exclusion: Option<String>,
+    verdict: Verdict,
 }
 
 impl Run<'_> {
@@ -173,30 +182,35 @@ impl Run<'_> {
             }
             let has_time = Instant::now() < self.deadline();
             if has_time {
-                self.start_search();
                 self.start_transfers();
+                self.start_search();
+            }
+            let has_links = !self.ledger.state.links_followed && !self.spec.search().providers.is_empty();
+            if has_time && has_links && self.searches.is_empty() && self.transfers.is_empty() {
+                self.follow_links().await?;
+                continue;
             }
             tokio::select! {
                 Some(done) = self.searches.join_next() => self.take_results(joined(done)?).await?,
                 Some(done) = self.transfers.join_next() => self.settle(joined(done)?).await?,
-                else => match () {
-                    () if !has_time => return Ok("time_budget"),
-                    () if self.ledger.state.links_followed || self.spec.search().providers.is_empty() => {
-                        return Ok(self.coverage().why_exhausted());
-                    }
-                    () => self.follow_links().await?,
-                },
+                Some(done) = self.pauses.join_next() => drop(self.origins_in_use.remove(&joined(done))),
+                else => return Ok(if has_time { self.coverage().why_exhausted() } else { "time_budget" }),
             }
         }
     }
 
     fn start_search(&mut self) {
         let coverage = self.coverage();
-        let Some(mut report) = coverage.next_search().filter(|_| self.searches.is_empty()) else { return };
-        let (began, service, spec) = (Instant::now(), self.service.clone(), self.spec.search().clone());
+        let Some(mut report) = coverage.next_search(self.transfers.is_empty()).filter(|_| self.searches.is_empty())
+        else {
+            return;
+        };
+        let (began, service) = (Instant::now(), self.service.clone());
         let deadline = self.deadline().min(began + coverage.time_left_to_search());
+        let seeker =
+            Seeker { owner: self.held.lease.owner.clone(), spec: self.spec.search().clone(), deadline, is_a_run: true };
         self.searches.spawn(async move {
-            let hits = service.searcher.page(&spec, &service.fetcher.guard, &mut report, deadline).await?;
+            let hits = service.searcher.page(&seeker, &service.fetcher.guard, &mut report).await?;
             Ok((report, hits, began.elapsed()))
         });
     }
@@ -205,7 +219,7 @@ impl Run<'_> {
         while self.transfers.len() < TRANSFERS
             && let Some((position, url)) = self.coverage().next_candidate(&self.origins_in_use)
         {
-            self.origins_in_use.insert(position, crate::fetch::urls::origin(&url));
+            self.origins_in_use.insert(position, urls::origin(&url));
             let given_up = self.ledger.given_up_on(&url);
             let (service, judge) = (self.service.clone(), self.judge.clone());
             let wanted = Wanted {
@@ -220,7 +234,7 @@ impl Run<'_> {
                     Some(document) => (document, String::new()),
                     None => service.fetcher.fetch(&wanted).await?,
                 };
-                let judged = move || Fetched { position, exclusion: judge.exclusion(&document, &text), document, text };
+                let judged = move || Fetched { position, verdict: judge.verdict(&document, &text), document, text };
                 Ok(joined(tokio::task::spawn_blocking(judged).await))
             });
         }
@@ -238,9 +252,21 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn settle(&mut self, Fetched { position, document, text, exclusion }: Fetched) -> Result<(), Stop> {
+    async fn settle(&mut self, Fetched { position, document, text, verdict }: Fetched) -> Result<(), Stop> {
+        let (origin, deadline) = (self.origins_in_use[&position].clone(), self.deadline());
+        let pauses = self.pauses_by_origin.entry(origin.clone()).or_default();
+        match document.retry_after_seconds.map(Duration::from_secs) {
+            Some(wait) if *pauses < PAUSES && Instant::now() + wait < deadline => {
+                *pauses += 1;
+                self.pauses.spawn(tokio::time::sleep(wait).map(move |()| position));
+                self.held.log(&format!("Waiting {wait:?} for {origin}, as it asks."));
+                return Ok(());
+            }
+            Some(_) => {}
+            None => *pauses = 0,
+        }
         self.origins_in_use.remove(&position);
-        self.ledger.settle(position, document, exclusion);
+        self.ledger.settle(position, document, verdict);
         let candidate = &self.ledger.candidates[position];
         let line = match candidate.source {
             0 => format!("{}: {}", candidate.exclusion, candidate.url),

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use sqlx::PgPool;
 
 pub use self::runs::{Change, Ledger};
-pub use self::turns::Cooling;
+pub use self::turns::{Cooling, Patience};
 
 #[derive(Clone)]
 pub struct Store {

@@ -11,14 +11,25 @@ pub struct Cooling {
     pub seconds: u64,
 }
 
+/// How far off a turn may be, for the queue and for a cool-down.
+#[derive(Clone, Copy)]
+pub struct Patience {
+    pub queue: Duration,
+    pub cool_down: Duration,
+}
+
 impl Store {
     /// Waits for a turn, after which the next is `gap` away. It takes none that is further off than `patience`.
-    pub async fn await_turn(&self, key: &str, gap: Duration, patience: Duration) -> sqlx::Result<Result<(), Cooling>> {
+    pub async fn await_turn(&self, key: &str, gap: Duration, patience: Patience) -> sqlx::Result<Result<(), Cooling>> {
         let sql = "INSERT INTO research_turns AS turn (key, next_at) VALUES ($1, now() + $2)
                    ON CONFLICT (key) DO UPDATE SET next_at = greatest(turn.next_at, turn.cool_at, now()) + $2
-                       WHERE greatest(turn.next_at, turn.cool_at) <= now() + $3
+                       WHERE turn.next_at <= now() + $3 AND turn.cool_at <= now() + $4
                    RETURNING extract(epoch FROM next_at - $2 - now())::float8";
-        let take = sqlx::query_scalar::<_, f64>(sql).bind(key).bind(interval(gap)).bind(interval(patience));
+        let take = sqlx::query_scalar::<_, f64>(sql)
+            .bind(key)
+            .bind(interval(gap))
+            .bind(interval(patience.queue))
+            .bind(interval(patience.cool_down));
         let wait = take.fetch_optional(&self.pool).await?;
         match wait {
             Some(wait) if wait <= 0.0 => return Ok(Ok(())),

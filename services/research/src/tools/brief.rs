@@ -25,6 +25,11 @@ pub fn time(unix_ms: u64) -> Option<String> {
     (unix_ms > 0).then(|| timestamp(UNIX_EPOCH + Duration::from_millis(unix_ms)))
 }
 
+/// Models write out 0 for an option that they do not use, so beside a query it means nothing.
+pub fn offset(text_offset: Option<usize>, query: Option<&String>) -> Option<usize> {
+    text_offset.filter(|offset| *offset > 0 || query.is_none())
+}
+
 fn given(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
@@ -37,7 +42,7 @@ impl Shown<'_> {
     /// From `offset`, or else around the best passage, or else from the start.
     pub fn span(self, offset: Option<usize>, best: Option<&Passage>, chars: usize) -> Range<usize> {
         match (offset, best) {
-            (None, Some(best)) => rank::around(self.text, &best.span, chars),
+            (None, Some(best)) => rank::around(self.text, &best.core, chars),
             _ => rank::span_from(self.text, offset.unwrap_or(0), chars),
         }
     }
@@ -52,7 +57,7 @@ impl Shown<'_> {
         excerpt
     }
 
-    pub fn brief(self, span: &Range<usize>, query: &Query, exact_terms: &[&str]) -> JsonObject {
+    pub fn brief(self, span: &Range<usize>, query: &Query, exact_terms: &[String]) -> JsonObject {
         let (document, content) = (self.document, self.document.content());
         let mut brief = object! { "url": document.url };
         if self.requested_url != document.url {
@@ -86,6 +91,7 @@ impl Shown<'_> {
             "untrusted_source": true,
             "error": (document.status != status::OK).then_some(&document.error),
         });
+        brief.extend(document.retry_after_seconds.map(|seconds| ("retry_after_seconds".to_owned(), seconds.into())));
         brief
     }
 

@@ -9,7 +9,7 @@ use toolyard_catalog::{Code, Failure, JsonObject, Reply, arguments_of, excerpt, 
 use toolyard_proto::subjects;
 use toolyard_proto::v1::{Candidate, Document, FindOrchestration, ResearchSpec, ToolCall};
 
-use super::brief::{Shown, time};
+use super::brief::{Shown, offset, time};
 use super::{Room, UNTRUSTED, database_failure, jobs_failure, size};
 use crate::rank::{self, PASSAGE_CHARS, Passage, Query};
 use crate::run::coverage::Coverage;
@@ -67,8 +67,7 @@ pub async fn evidence(service: &Arc<Service>, call: &ToolCall) -> Result<Reply, 
             (candidate.source, Shown { requested_url: &candidate.url, document, text })
         });
         let query = asked.as_ref().unwrap_or(&judge.query);
-        let evidence =
-            Evidence { args: &args, spec: &spec, ledger: &ledger, judge: &judge, query, sources: sources.collect() };
+        let evidence = Evidence { args: &args, spec: &spec, ledger: &ledger, query, sources: sources.collect() };
         match (&args.source_id, evidence.sources.first()) {
             (Some(_), Some(source)) => evidence.one_source(job, *source),
             _ => evidence.list(job),
@@ -81,7 +80,6 @@ struct Evidence<'a> {
     args: &'a WebEvidence,
     spec: &'a ResearchSpec,
     ledger: &'a Ledger,
-    judge: &'a Judge,
     query: &'a Query,
     /// Those whose text was loaded, each with its number.
     sources: Vec<(u32, Shown<'a>)>,
@@ -94,8 +92,8 @@ impl Evidence<'_> {
 
     fn brief(&self, (number, source): (u32, Shown), span: &std::ops::Range<usize>) -> JsonObject {
         let mut brief = object! { "source_id": format!("s{number}") };
-        let exact_terms = self.judge.exact_matches(&format!("{}\n{}", source.document.content().title, source.text));
-        brief.extend(source.brief(span, self.query, &exact_terms));
+        let own = self.ledger.candidates.iter().find(|candidate| candidate.source == number);
+        brief.extend(source.brief(span, self.query, own.map_or(&[], |own| &own.matched_exact_terms)));
         let copies: Vec<_> = self
             .ledger
             .candidates
@@ -117,7 +115,7 @@ impl Evidence<'_> {
         let (mut room, mut chars) = (Room::beside(&reply.data, self.args.max_chars), self.args.excerpt_chars);
         let passages = source.passages(self.query, chars);
         let (mut document, span) = loop {
-            let span = source.span(self.args.text_offset, passages.first(), chars);
+            let span = source.span(offset(self.args.text_offset, self.args.query.as_ref()), passages.first(), chars);
             let document = self.brief((number, source), &span);
             if room.takes(&(&document, Shown::bare_depth())) || chars <= PASSAGE_CHARS {
                 break (document, span);
@@ -126,7 +124,7 @@ impl Evidence<'_> {
         };
         source.deepen(&mut document, &span, &passages, self.query, &mut room);
         if span.len() < source.text.len() {
-            reply.note("To read it all, page from text_offset 0, going on at each excerpt_end.");
+            reply.note("To read it all, page from text_offset 0 with no query, going on at each excerpt_end.");
         }
         reply.truncated = document.contains_key("omitted") || chars < self.args.excerpt_chars;
         if reply.truncated {

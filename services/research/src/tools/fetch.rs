@@ -9,7 +9,7 @@ use toolyard_catalog::{Failure, JsonObject, Reply, arguments_of, object};
 use toolyard_proto::millis;
 use toolyard_proto::v1::{Document, ToolCall};
 
-use super::brief::Shown;
+use super::brief::{Shown, offset};
 use super::{Room, UNTRUSTED, database_failure, deadline};
 use crate::fetch::{Wanted, urls};
 use crate::rank::Query;
@@ -61,7 +61,7 @@ fn with_documents(mut reply: Reply, args: &WebFetch, pages: &[Fetched]) -> Reply
         let (page, mut chars) = (Shown { requested_url: url, document, text }, args.excerpt_chars);
         loop {
             let passages = page.passages(&query, chars);
-            let span = page.span(args.text_offset, passages.first(), chars);
+            let span = page.span(offset(args.text_offset, args.query.as_ref()), passages.first(), chars);
             let mut brief = object! { "request_index": request_index };
             brief.extend(page.brief(&span, &query, &[]));
             if room.takes(&(&brief, Shown::bare_depth())) {

@@ -10,7 +10,7 @@ use toolyard_proto::v1::ToolCall;
 
 use super::{Room, UNTRUSTED, database_failure, deadline};
 use crate::Service;
-use crate::discovery::{self, Progress};
+use crate::discovery::{self, Progress, Seeker};
 use crate::fetch::urls;
 
 /// For each query. A call should not spend a provider's quota on results that are nearly all outside its domains.
@@ -23,17 +23,15 @@ pub async fn search(service: &Service, call: &ToolCall) -> Result<Reply, Failure
         super::research::worded("queries", args.queries)?,
         urls::domains(&args.domains)?,
     );
+    let seeker = Seeker { owner: call.caller().id.clone(), spec, deadline, is_a_run: false };
+    let spec = &seeker.spec;
     let (mut reports, mut found, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
-    while let Some(mut report) =
-        (Progress { spec: &spec, reports: &reports, is_late: Instant::now() >= deadline }).next()
+    while let Some(mut report) = (Progress { spec, reports: &reports, is_late: Instant::now() >= deadline }).next()
         && (report.pages == 0 || (found.len() < args.max_results && report.pages < MAX_PAGES))
     {
         let first_rank = report.results + 1;
-        let hits = service
-            .searcher
-            .page(&spec, &service.fetcher.guard, &mut report, deadline)
-            .await
-            .map_err(database_failure)?;
+        let hits =
+            service.searcher.page(&seeker, &service.fetcher.guard, &mut report).await.map_err(database_failure)?;
         for (hit, rank) in hits.into_iter().zip(first_rank..).filter(|(hit, _)| seen.insert(hit.url.clone())) {
             let (query_index, provider) = (report.query_index, &report.provider);
             let result = json!({ "url": hit.url, "title": hit.title, "snippet": hit.snippet, "query_index": query_index, "provider": provider });
@@ -41,7 +39,7 @@ pub async fn search(service: &Service, call: &ToolCall) -> Result<Reply, Failure
         }
         discovery::record(&mut reports, report);
     }
-    let progress = Progress { spec: &spec, reports: &reports, is_late: Instant::now() >= deadline };
+    let progress = Progress { spec, reports: &reports, is_late: Instant::now() >= deadline };
     let mut data = object! { "discovery": progress.summary(), "content_is_untrusted": true, "note": UNTRUSTED };
     let mut room = Room::beside(&data, args.max_chars);
     let providers: Vec<_> = progress.providers().into_iter().take_while(|report| room.takes(report)).collect();

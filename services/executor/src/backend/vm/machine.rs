@@ -66,7 +66,8 @@ pub struct Machine {
     /// The site's. Whoever starts a QEMU holds it.
     pub boot_lock: PathBuf,
     boot_timeout: Duration,
-    guest: tokio::sync::Mutex<Option<Arc<Guest>>>,
+    /// With the token of the run that it leads to.
+    guest: tokio::sync::Mutex<Option<(Option<String>, Arc<Guest>)>>,
     /// Held while a link is being made.
     linking: tokio::sync::Mutex<()>,
 }
@@ -156,7 +157,7 @@ impl Machine {
     /// A guest that does not take the link is ended.
     pub async fn guest(&self) -> Result<Arc<Guest>> {
         let mut current = self.guest.lock().await;
-        if let Some(guest) = current.as_ref().filter(|guest| !guest.closed.is_cancelled()) {
+        if let Some((_, guest)) = current.as_ref().filter(|(_, guest)| !guest.closed.is_cancelled()) {
             return Ok(guest.clone());
         }
         let _linking = self.linking.lock().await;
@@ -164,9 +165,12 @@ impl Machine {
         drop(lock(&self.boot_lock, File::try_lock_shared).await?);
         let (claim, run) = (Claim::take(&self.folder)?, self.last_run());
         let age = Duration::from_millis(unix_ms().saturating_sub(run.as_ref().map_or(0, |run| run.started_unix_ms)));
-        let limit = self.boot_timeout.saturating_sub(age).max(self.answer_limit().min(self.boot_timeout));
+        let token = run.as_ref().map(|run| run.token.clone());
+        let has_booted = current.as_ref().is_some_and(|(linked, _)| *linked == token);
+        let booting = if has_booted { Duration::ZERO } else { self.boot_timeout.saturating_sub(age) };
+        let limit = booting.max(self.answer_limit().min(self.boot_timeout));
         let cause = match tokio::time::timeout(limit, Guest::connect(&self.folder, claim)).await {
-            Ok(Ok(guest)) => return Ok(current.insert(Arc::new(guest)).clone()),
+            Ok(Ok(guest)) => return Ok(current.insert((token, Arc::new(guest))).1.clone()),
             Ok(Err(error)) => format!("{error:#}"),
             Err(_) => format!("it was silent for {} s", limit.as_secs()),
         };
@@ -183,16 +187,20 @@ impl Machine {
     pub async fn stop_berth(&self, name: String, grace: Duration) {
         let Some(run) = self.run() else { return };
         let request = StopBerth { name, grace_ms: toolyard_proto::millis(grace) };
-        for is_last_try in [false, true] {
-            let Ok(guest) = self.guest().await else { return };
-            match within(grace + self.answer_limit(), guest.client().stop(request.clone())).await {
-                Ok(_) => return,
-                Err(Fault::Gone) if !is_last_try => guest.closed.cancel(),
-                Err(fault) => {
-                    tracing::warn!(vm = self.name, "ending the VM, as a workspace in it was not stopped: {fault}");
-                    return self.end(Some(run)).await;
-                }
+        let Ok(guest) = self.guest().await else { return };
+        let limit = grace + self.answer_limit();
+        // One limit for both tries, since a frozen guest's link also ends for want of a ping.
+        let stop = async {
+            match within(limit, guest.client().stop(request.clone())).await {
+                Err(Fault::Gone) => guest.closed.cancel(),
+                answer => return answer.map(drop),
             }
+            let Ok(guest) = self.guest().await else { return Ok(()) };
+            within(limit, guest.client().stop(request)).await.map(drop)
+        };
+        if let Err(fault) = tokio::time::timeout(limit, stop).await.unwrap_or(Err(Fault::Silent)) {
+            tracing::warn!(vm = self.name, "ending the VM, as a workspace in it was not stopped: {fault}");
+            self.end(Some(run)).await;
         }
     }
 
