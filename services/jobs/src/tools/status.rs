@@ -42,7 +42,7 @@ pub async fn cancel(service: &Service, call: &ToolCall) -> Result<Reply> {
 }
 
 pub async fn request_cancel(service: &Service, owner: OwnerId, id: &JobId) -> Result<()> {
-    let outcome = Failure::new(Code::Cancelled, "Cancelled before it started.").outcome(Ending::Cancelled);
+    let outcome = Failure::new(Code::Cancelled, "Cancelled while it was queued.").outcome(Ending::Cancelled);
     promptly(service.store.request_cancel(owner, id, &outcome)).await?;
     service.announce_change(owner, id).await;
     let job = find(service, owner, id).await?;
