@@ -208,8 +208,12 @@ async fn metrics_count_calls_queues_and_workers_and_have_all_that_the_dashboard_
         "code.sandbox = { backend = 'host', network = 'open' }\nlanguages.python.run = 'python3 main.py'",
     );
     let listen = format!("127.0.0.1:{port}");
-    let settings =
-        [("TOOLYARD_HEALTH_LISTEN", listen.as_str()), ("TOOLYARD_SITE", "s"), ("MCP_EXEC_MAX_CONCURRENT", "2")];
+    let settings = [
+        ("TOOLYARD_HEALTH_LISTEN", listen.as_str()),
+        ("TOOLYARD_SITE", "s"),
+        ("MCP_EXEC_MAX_CONCURRENT", "2"),
+        ("TOOLYARD_INTERNAL_HOSTS", "127.0.0.1"),
+    ];
     let server = Server::configured(code, &settings).await;
     let (client, health) = (&server.client, Client::new(port, None));
     let scrape = async || health.bare(Method::GET, "/metrics").send().await.unwrap().text().await.unwrap();
@@ -225,6 +229,8 @@ async fn metrics_count_calls_queues_and_workers_and_have_all_that_the_dashboard_
     client.sh("true").await;
     client.exec("false").await;
     client.run_code("python", "1").await.succeeded();
+    client.ok("devbox_web_fetch", json!({ "urls": [health.url("/healthz")] })).await;
+    client.call("devbox_web_search", json!({ "queries": ["zebras"] })).await.failed("WEB_SEARCH_FAILED", &[]);
     assert_eq!(client.with_token("wrong").status().await, 401);
     for _ in 0..3 {
         client.ok("devbox_exec_start", json!({ "command": UNTIL_GO, "resource_class": "light" })).await;
@@ -238,6 +244,8 @@ async fn metrics_count_calls_queues_and_workers_and_have_all_that_the_dashboard_
         r#"queue_depth{site="s"} 2.0"#,
         r#"jobs_running{site="s"} 1.0"#,
         r#"workers{site="s"} 1.0"#,
+        r#"web_pages_total{status="insufficient_text"} 1"#,
+        r#"web_searches_total{provider="duckduckgo_html",status="unavailable"} 1"#,
         "executor_queue_depth 2.0",
         "executor_slots_taken 1.0",
     ])

@@ -120,10 +120,10 @@ impl Coverage<'_> {
         Some((position, best.url.parse().ok()?))
     }
 
-    /// The sources' links that have terms of the query, those with the most first.
+    /// The sources' links that have terms of the query, those with the most first. They lead only one step on.
     pub fn relevant_links(self, query: &Query, guard: &Guarded) -> Vec<String> {
         let mut links = Vec::new();
-        for (_, document) in self.sources() {
+        for (_, document) in self.sources().filter(|(source, _)| source.found_by != LINK) {
             let allowed = document.content().links.iter().filter_map(|link| {
                 let url = urls::checked(guard, &link.url)
                     .ok()

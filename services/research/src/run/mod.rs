@@ -185,9 +185,8 @@ impl Run<'_> {
                 self.start_transfers();
                 self.start_search();
             }
-            let has_links = !self.ledger.state.links_followed && !self.spec.search().providers.is_empty();
-            if has_time && has_links && self.searches.is_empty() && self.transfers.is_empty() {
-                self.follow_links().await?;
+            let is_idle = has_time && self.searches.is_empty() && self.transfers.is_empty();
+            if is_idle && !self.spec.search().providers.is_empty() && self.follow_links().await? {
                 continue;
             }
             tokio::select! {
@@ -278,14 +277,15 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn follow_links(&mut self) -> Result<(), Stop> {
+    /// False if there are no new ones.
+    async fn follow_links(&mut self) -> Result<bool, Stop> {
         let links = self.coverage().relevant_links(&self.judge.query, &self.service.fetcher.guard);
         let positions = self.ledger.add(links, frontier::LINK, 0);
-        self.ledger.state.links_followed = true;
-        if !positions.is_empty() {
-            self.held.log(&format!("Following {} links from the sources.", positions.len()));
+        if positions.is_empty() {
+            return Ok(false);
         }
-        self.save(Change { positions, text: None }).await
+        self.held.log(&format!("Following {} links from the sources.", positions.len()));
+        self.save(Change { positions, text: None }).await.map(|()| true)
     }
 
     async fn save(&mut self, change: Change<'_>) -> Result<(), Stop> {
