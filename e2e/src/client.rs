@@ -110,10 +110,19 @@ pub fn messages_in(body: &str) -> Vec<Value> {
     serde_json::from_str(body).map_or_else(|_| events.collect(), |message| vec![message])
 }
 
+fn http_client(deadline: Duration) -> reqwest::Client {
+    let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).redirect(reqwest::redirect::Policy::none());
+    http.timeout(deadline).build().unwrap()
+}
+
 impl Client {
     pub fn new(port: u16, token: Option<String>) -> Self {
-        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).redirect(reqwest::redirect::Policy::none());
-        Self { http: http.timeout(CLIENT_DEADLINE).build().unwrap(), host: "127.0.0.1".to_owned(), port, token }
+        Self { http: http_client(CLIENT_DEADLINE), host: "127.0.0.1".to_owned(), port, token }
+    }
+
+    /// For a server that holds a call until it ends, however long that is.
+    pub fn patient(&self) -> Self {
+        Self { http: http_client(CLIENT_DEADLINE * 5), ..self.clone() }
     }
 
     pub fn url(&self, path: &str) -> String {

@@ -29,8 +29,8 @@ pub use crate::proxy::{Line, Proxy};
 pub use crate::rigs::{Nats, Postgres, await_port, free_port};
 pub use crate::stack::{Fleet, Folder, Server, Settings};
 
-/// Generous, since only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Generous, since only a failing test waits this long, but shorter than a default lease.
+const PATIENCE: Duration = Duration::from_secs(110);
 
 /// Polls until `check` succeeds. On giving up, the panic shows what it last saw.
 pub async fn eventually<T, Seen: Debug>(what: &str, check: impl AsyncFnMut() -> Result<T, Seen>) -> T {

@@ -109,10 +109,12 @@ int main() {
 async fn every_ending(Language { name, program, broken, complaint }: Language) {
     let toml = format!("[code]\nmax_artifacts = '1mb'\n[languages.{name}]\nimage = 'toolyard-test/toolbox'\nwarm = 0");
     let server = Server::configured(&toml, &[("TOOLYARD_DETACH_SECONDS", "0")]).await;
+    // Go's first run waits for its library to be compiled.
+    let client = server.client.patient();
     let input = BASE64_STANDARD.encode(archive(&[("in.txt", tar::EntryType::Regular, 0o600, "hello, ")]));
     let run = async |stdin: &str| {
         let arguments = json!({ "language": name, "code": program, "stdin": stdin, "workdir_tar": input });
-        let answer = server.client.call("execute_sandboxed_code", arguments).await;
+        let answer = client.call("execute_sandboxed_code", arguments).await;
         assert!(!answer.is_error, "{}", answer.summary());
         answer
     };
@@ -123,7 +125,7 @@ async fn every_ending(Language { name, program, broken, complaint }: Language) {
     assert_eq!((files.len(), files["out.txt"].2.as_str()), (2, "hello, world"), "{files:?}");
     assert!(hello.get("error").is_none());
 
-    let uncompiled = server.client.run_code(name, broken).await.succeeded();
+    let uncompiled = client.run_code(name, broken).await.succeeded();
     assert!(
         uncompiled["exit_code"] == 1 && uncompiled.stderr().contains(complaint) && files_of(&uncompiled).is_empty(),
         "{}",

@@ -1,7 +1,8 @@
 use std::fs;
+use std::time::Duration;
 
 use serde_json::json;
-use toolyard_e2e::{Client, Engine, Fleet, Folder, Server, WORKSPACE_IMAGE, eventually, until};
+use toolyard_e2e::{Client, Engine, Fleet, Folder, Server, WORKSPACE_IMAGE, eventually, until, within};
 
 use crate::{UNTIL_GO, assert_has};
 
@@ -152,6 +153,10 @@ async fn a_worker_builds_the_shipped_image_when_it_is_missing() {
     built.lines().for_each(|image| drop(engine.run(&["rmi", image])));
     let server = Server::for_suite(&[("DEVBOX_IMAGE_NAME", "")]).await;
     let job = server.client.start_job("rg --version").await;
+    within(Duration::from_secs(300), "the image", async || {
+        server.process.log().contains("the image is ready").then_some(()).ok_or("still building")
+    })
+    .await;
     assert_has!(server.client.finished(&job).await, { "status": "succeeded" });
     built = server.client.state().await["image"].as_str().unwrap().to_owned();
     assert!(built.starts_with("localhost/toolyard-workspace:"), "{built}");

@@ -102,7 +102,8 @@ async fn a_flood_gets_a_bounded_reply_and_stalls_nobody() {
         client.await_file("flooding").await;
         assert_eq!(client.sh("echo ok; touch go").await, "ok\n");
     };
-    let (answer, ()) = tokio::join!(client.exec(&flood), other);
+    let patient = client.patient();
+    let (answer, ()) = tokio::join!(patient.exec(&flood), other);
     assert!(memory() < before + 64 * 1024, "memory grew from {before} to {} KiB", memory());
 
     assert_has!(answer, { "exitCode": 7, "truncated": true });
