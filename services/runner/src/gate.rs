@@ -47,7 +47,7 @@ impl Gate {
         };
         self.epoch = epoch;
         self.attachment = Some(Arc::new(Attachment { config, released, fenced }));
-        self.last_contact = Instant::now();
+        self.note_contact();
         Ok(())
     }
 
@@ -56,8 +56,12 @@ impl Gate {
             return Err(fenced());
         }
         let attachment = self.attachment.clone().filter(|_| epoch == self.epoch);
-        self.last_contact = Instant::now();
+        self.note_contact();
         attachment.ok_or_else(|| Status::unauthenticated("attach first"))
+    }
+
+    pub fn note_contact(&mut self) {
+        self.last_contact = Instant::now();
     }
 
     /// Refuses a call that has expired, or has been seen before.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::net::TcpListener;
@@ -37,6 +37,8 @@ pub struct Service {
     set_up: Mutex<Option<Shared<BoxFuture<'static, RunReply>>>>,
     /// Calls in progress, running commands, and pipes that a background process still holds.
     work: TaskTracker,
+    /// Requests whose answer an executor is waiting for. It is in contact for as long as there is one.
+    awaited: TaskTracker,
     retired: CancellationToken,
 }
 
@@ -62,6 +64,7 @@ impl Service {
             commands: Arc::new(commands),
             set_up: Mutex::default(),
             work,
+            awaited: TaskTracker::new(),
             retired: CancellationToken::new(),
         })
     }
@@ -78,6 +81,9 @@ impl Service {
             let is_idle = if owns_its_processes { !self.commands.any_is_running() } else { self.work.is_empty() };
             let mut gate = self.gate.lock();
             gate.forget_expired();
+            if !self.awaited.is_empty() {
+                gate.note_contact();
+            }
             if is_idle && gate.is_alone() {
                 break;
             }
@@ -159,7 +165,7 @@ impl Runner for Service {
     async fn call(&self, request: Request<ToolCall>) -> Answer<ToolResult> {
         let (stopwatch, call) = (Stopwatch::start(&request), request.into_inner());
         let attachment = self.admit(call.hold.as_ref().map_or(0, |hold| hold.epoch))?;
-        let _work = self.work.token();
+        let _work = (self.work.token(), self.awaited.token());
         let reply = match Tool::named(&call.tool) {
             Some(tool) => {
                 if !tool.is_read_only() {
@@ -175,7 +181,7 @@ impl Runner for Service {
     async fn run(&self, request: Request<RunRequest>) -> Answer<RunReply> {
         let (stopwatch, request) = (Stopwatch::start(&request), request.into_inner());
         let attachment = self.admit(request.epoch)?;
-        let _work = self.work.token();
+        let _work = (self.work.token(), self.awaited.token());
         let id = job_id(&request.job_id)?;
         self.gate.lock().first_time(id.as_str(), request.deadline_unix_ms)?;
         let reply = self.commands.run(id, request, attachment).await;
@@ -256,7 +262,7 @@ impl Runner for Service {
             });
             script.map(Result::unwrap_or_default).boxed().shared()
         };
-        let script = self.set_up.lock().get_or_insert_with(start).clone();
+        let (script, _awaited) = (self.set_up.lock().get_or_insert_with(start).clone(), self.awaited.token());
         Ok(Response::new(script.await))
     }
 
@@ -275,7 +281,7 @@ impl Runner for Service {
         let mut pieces = request.into_inner();
         let first = pieces.message().await?.unwrap_or_default();
         let attachment = self.admit(first.target.as_ref().map_or(0, |target| target.epoch))?;
-        let _work = self.work.token();
+        let _work = (self.work.token(), self.awaited.token());
         Ok(Response::new(trees::put(first, pieces, &attachment.config).await))
     }
 
@@ -283,6 +289,8 @@ impl Runner for Service {
 
     async fn get_tree(&self, request: Request<TreeRequest>) -> Answer<Self::GetTreeStream> {
         let attachment = self.admit(request.get_ref().epoch)?;
-        Ok(Response::new(trees::get(request.into_inner(), &attachment.config, &self.work)))
+        let (pieces, awaited) =
+            (trees::get(request.into_inner(), &attachment.config, &self.work), self.awaited.token());
+        Ok(Response::new(pieces.inspect(move |_| _ = &awaited).boxed()))
     }
 }

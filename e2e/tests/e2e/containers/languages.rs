@@ -232,6 +232,15 @@ async fn a_language_is_only_configuration() {
 }
 
 #[tokio::test]
+async fn a_run_may_last_longer_than_a_runner_stays_without_a_request() {
+    let toml = "[code]\ntimeout = '2m'\n[languages.python]\nimage = 'toolyard-test/toolbox'\nwarm = 0";
+    let server = Server::configured(toml, &[("TOOLYARD_DETACH_SECONDS", "0")]).await;
+    let code = "import time; time.sleep(70); open('out', 'w').write('kept'); print('done')";
+    let answer = server.client.patient().run_code("python", code).await.succeeded();
+    assert_eq!((answer.stdout(), files_of(&answer)["out"].2.as_str()), ("done\n", "kept"));
+}
+
+#[tokio::test]
 async fn a_call_that_is_dropped_takes_its_sandbox_with_it() {
     let server = with_python("[code]\ntimeout = '40s'").await;
     let (engine, data) = (Engine::get(), server.folder.join("data"));
