@@ -19,7 +19,7 @@ if [ "${1:-}" != --in-namespace ]; then
   install_missing conntrack:conntrack /usr/lib/cni/ptp:containernetworking-plugins
   if [ ! -x "$programs/bin/kubelet" ]; then
     micromamba create --quiet --yes --prefix "$programs" --channel conda-forge \
-      kubernetes-{server,node,client}=1.34 kubernetes-helm etcd coredns
+      kubernetes-{server,node,client}=1.34 kubernetes-helm=4 etcd coredns
   fi
   # Installing the package would start a Prometheus.
   if [ ! -x "$programs/bin/promtool" ]; then

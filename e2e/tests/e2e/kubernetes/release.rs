@@ -249,7 +249,8 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     }
     services.run("scale deploy/toolyard-executor --replicas 1");
 
-    release.set("gateway.replicas=2,executor.replicas=3").await;
+    // `kubectl scale` has taken the field from Helm.
+    release.set("gateway.replicas=2,executor.replicas=3 --force-conflicts").await;
     ann.await_workers(3).await;
     let holder = eventually("the job's executor", async || <[_; 1]>::try_from(release.busy_executors().await)).await;
     services.run(&format!("delete pod {} --wait=false", holder[0]));
