@@ -1,7 +1,9 @@
 use std::process::Command;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use toolyard_e2e::{Folder, signal, until};
 
 use super::{create, profile, sh_in, start_fleet};
@@ -114,4 +116,33 @@ async fn recreating_drops_packages_unless_the_set_up_script_fails() {
     client.ok("devbox_recreate", json!({})).await;
     client.ok("devbox_restart", json!({})).await;
     assert_eq!(client.sh("test ! -e /usr/installed && cat set-ups").await, "run\nrun\n");
+}
+
+/// As an executor links, since restarting one this often would take too long.
+#[tokio::test]
+async fn a_guest_takes_every_link_however_it_falls_after_the_last() {
+    let fleet = start_fleet(Folder::default(), &profile(""), &[]).await;
+    let job = fleet.client.start_job("echo began; while :; do ls -R /usr > /dev/null; done").await;
+    fleet.client.await_output(&job, "began").await;
+    let port = fleet.folder.vms()[0]["folder"].as_str().unwrap().to_owned() + "/port-4.sock";
+    for round in 0..300 {
+        let link = async {
+            let mut socket = tokio::net::UnixStream::connect(&port).await?;
+            let (nonce, mut seen) = (format!("{round:032}"), Vec::new());
+            socket.write_all(&[&[0xFF], nonce.as_bytes()].concat()).await?;
+            while !seen.ends_with(nonce.as_bytes()) {
+                seen.push(socket.read_u8().await?);
+            }
+            let (_requests, mut connection) = h2::client::handshake(socket).await?;
+            let mut pings = connection.ping_pong().unwrap();
+            tokio::select! {
+                _ = connection => Err("it hung up")?,
+                pong = pings.ping(h2::Ping::opaque()) => pong?,
+            };
+            Ok::<_, Box<dyn std::error::Error>>(())
+        };
+        let linked = tokio::time::timeout(Duration::from_secs(20), link).await;
+        assert!(matches!(linked, Ok(Ok(()))), "link {round}: {linked:?}");
+        tokio::time::sleep(Duration::from_millis(round % 30)).await;
+    }
 }

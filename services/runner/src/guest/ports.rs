@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf};
 use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout_at};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
@@ -20,6 +21,9 @@ use crate::sys::Port;
 
 /// The most that the kernel takes in one write.
 const PIECE_BYTES: usize = 32 << 10;
+
+/// The kernel hears that a host came or went apart from its bytes, so a new session can seem hung up at first.
+const HANG_UP_IS_DOUBTED_FOR: Duration = Duration::from_secs(5);
 
 /// Ends only on a failure.
 pub async fn serve(service: Arc<Service>) -> Result<()> {
@@ -50,15 +54,21 @@ async fn open(number: usize) -> Arc<Port> {
 
 async fn sessions(port: Arc<Port>, arrivals: &mpsc::UnboundedSender<DuplexStream>) -> std::io::Result<()> {
     let (mut buffer, mut decoder, mut session) = (vec![0; PIECE_BYTES], Decoder::default(), None);
+    let mut believed_from = Instant::now();
     loop {
         let count = port.read(&mut buffer).await?;
         if count == 0 {
-            session = None;
-            port.changed().await?;
+            if Instant::now() < believed_from {
+                timeout_at(believed_from, port.changed()).await.unwrap_or(Ok(()))?;
+            } else {
+                session = None;
+                port.changed().await?;
+            }
             continue;
         }
         let decoded = decoder.decode(&buffer[..count]);
         if let Some(nonce) = decoded.nonce {
+            believed_from = Instant::now() + HANG_UP_IS_DOUBTED_FOR;
             let (near, far) = tokio::io::duplex(PIECE_BYTES * 4);
             let (answers, requests) = tokio::io::split(near);
             session = Some((requests, AbortOnDropHandle::new(tokio::spawn(answer(port.clone(), nonce, answers)))));
