@@ -20,6 +20,9 @@ use crate::sys;
 /// The runner gives what is left two seconds to stop.
 const EXIT_WITHIN: Duration = Duration::from_secs(10);
 
+/// A link ends before its QEMU has, and a next QEMU runs before it is recorded.
+const END_SEEN_WITHIN: Duration = Duration::from_secs(3);
+
 #[tonic::async_trait]
 impl Isolation for Vms {
     async fn check(&self) -> Result<()> {
@@ -91,10 +94,14 @@ impl Isolation for Vms {
             Sandbox::Of(workspace, _) => self.home(workspace)?,
             Sandbox::Throwaway(name) => self.site.machine(name),
         };
-        // A link ends a moment before its QEMU has.
-        tokio::time::sleep(Duration::from_millis(100)).await;
-        let has_run_since = machine.run().is_some_and(|run| run.started_unix_ms + millis(since.elapsed()) <= unix_ms());
-        (!has_run_since).then(|| Loss { cause: "its VM ended".to_owned(), is_out_of_memory: false })
+        let since = unix_ms().saturating_sub(millis(since.elapsed()));
+        let ended = async {
+            while machine.run().is_some_and(|run| run.started_unix_ms <= since) {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        tokio::time::timeout(END_SEEN_WITHIN, ended).await.ok()?;
+        Some(Loss { cause: "its VM ended".to_owned(), is_out_of_memory: false })
     }
 
     fn read_only_confinement(&self) -> Confinement {
