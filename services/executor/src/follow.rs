@@ -159,6 +159,12 @@ pub fn running(worker: &Arc<Worker>, tracked: Tracked, job: HeldJob, permit: Opt
     tracking
 }
 
+/// Follows a job that its runner was the first to mention.
+pub fn found(worker: &Arc<Worker>, tracked: Tracked, job: HeldJob) {
+    tracked.tracking.was_found.store(true, Ordering::Relaxed);
+    running(worker, tracked, job, None);
+}
+
 struct Follower {
     worker: Arc<Worker>,
     tracked: Tracked,
@@ -214,9 +220,17 @@ impl Follower {
                     return;
                 }
             }
-            self.permit.get_or_insert_with(|| admission.take(self.tracked.workspace.owner(), self.class));
+            if !self.may_be_invented() {
+                self.permit.get_or_insert_with(|| admission.take(self.tracked.workspace.owner(), self.class));
+            }
             self.run().await;
         });
+    }
+
+    /// Only a sandbox says that it exists. If it took a slot, a lying one could keep everyone's jobs queued.
+    fn may_be_invented(&self) -> bool {
+        let Tracked { workspace, tracking, .. } = &self.tracked;
+        self.promoted.is_some() && tracking.was_found.load(Ordering::Relaxed) && workspace.isolation().is_some()
     }
 
     /// A sandbox can take minutes to start. Meanwhile the job holds no slot, and can be cancelled.

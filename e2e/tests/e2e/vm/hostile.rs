@@ -7,7 +7,7 @@ use futures::future::join_all;
 use nix::sys::signal::Signal;
 use serde_json::json;
 use tokio::net::UnixListener;
-use toolyard_e2e::{Client, EMULATED_VM, Folder, repository, resident_kib, signal, until};
+use toolyard_e2e::{Client, EMULATED_VM, Folder, eventually, repository, resident_kib, signal, until};
 
 use super::stand_in::{self, Lie};
 use super::{create, exec_in, profile, start_fleet};
@@ -48,8 +48,9 @@ async fn see_through(client: &Client, lie: Lie) {
         Lie::EndlessLog => {
             let job =
                 client.ok("devbox_exec_start", json!({ "workspace": workspace, "command": "true" })).await.job_id();
-            until("a long log", async || {
-                client.logs(&job).await["logs"]["stdout"]["totalBytes"].as_u64() > Some(30 << 20)
+            eventually("a long log", async || {
+                let job = client.job(&job).await;
+                if job["logs"]["stdout"]["totalBytes"].as_u64() > Some(30 << 20) { Ok(()) } else { Err(job) }
             })
             .await;
             client.ok("devbox_job_cancel", json!({ "job_id": job })).await;
@@ -101,6 +102,7 @@ async fn guests_that_send_garbage_endless_output_or_nothing_leave_others_served_
     assert!(served >= 10);
     assert_has!(honest.job(&bystander).await, { "status": "running" });
     assert_eq!(fleet.postgres.sql("SELECT count(*) FROM toolyard.jobs WHERE title = 'invented'").await, "32");
+    assert_has!(honest.finished(&honest.start_job("true").await).await, { "status": "succeeded" });
     let stored = fleet.postgres.sql("SELECT sum(length(data)) FROM toolyard.job_logs").await;
     assert!(stored.parse::<u64>().unwrap() < 6 << 20, "{stored}");
 }

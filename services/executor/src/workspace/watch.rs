@@ -34,7 +34,7 @@ pub async fn watch(worker: Arc<Worker>, workspace: Arc<Workspace>) {
                 if let Some(tracked) =
                     job.id.parse().ok().and_then(|id| Tracked::new(&workspace, &id, workspace.main.clone()))
                 {
-                    follow::running(&worker, tracked, job, None).was_found.store(true, Ordering::Relaxed);
+                    follow::found(&worker, tracked, job);
                 }
             }
             let is_outdated = link.info.build != runtime.backend.build(&workspace.facts);
