@@ -49,8 +49,8 @@ async fn see_through(client: &Client, lie: Lie) {
             let job =
                 client.ok("devbox_exec_start", json!({ "workspace": workspace, "command": "true" })).await.job_id();
             eventually("a long log", async || {
-                let job = client.job(&job).await;
-                if job["logs"]["stdout"]["totalBytes"].as_u64() > Some(30 << 20) { Ok(()) } else { Err(job) }
+                let is_long = client.logs(&job).await["logs"]["stdout"]["totalBytes"].as_u64() > Some(30 << 20);
+                if is_long { Ok(()) } else { Err(client.job(&job).await) }
             })
             .await;
             client.ok("devbox_job_cancel", json!({ "job_id": job })).await;
