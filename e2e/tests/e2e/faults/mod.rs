@@ -3,6 +3,7 @@
 mod checker;
 mod cluster;
 mod disk;
+mod handover;
 mod outages;
 mod seeded;
 mod workload;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use async_nats::connection::State;
-use async_nats::{Client, ConnectOptions, Event, Message, ServerAddr, StatusCode};
+use async_nats::{Client, ConnectOptions, Event, Message, ServerAddr, StatusCode, Subscriber};
 use bytes::Bytes;
 use futures::StreamExt;
 use parking_lot::Mutex;
@@ -23,12 +23,16 @@ use crate::settings::{Secret, Settings};
 /// How long a request waits for a connection that is just being made.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(1);
 
+const ECHO_WITHIN: Duration = Duration::from_secs(3);
+
 type Waiting = Arc<Mutex<HashMap<u64, mpsc::Sender<Message>>>>;
 
 pub(super) struct Link {
     pub client: Client,
     /// `<role>.<random>`: what sets this connection's subjects apart.
     pub address: String,
+    /// A realm in which it may both publish and hear replies.
+    home: String,
     next_request: AtomicU64,
     waiting: Waiting,
     _dispatcher: AbortOnDropHandle<()>,
@@ -59,7 +63,7 @@ impl Link {
             }
         });
         let _dispatcher = AbortOnDropHandle::new(dispatcher);
-        Ok(Arc::new(Self { client, address, next_request: AtomicU64::new(0), waiting, _dispatcher }))
+        Ok(Arc::new(Self { client, address, home: role.home(), next_request: AtomicU64::new(0), waiting, _dispatcher }))
     }
 
     pub fn is_connected(&self) -> bool {
@@ -68,13 +72,17 @@ impl Link {
 
     pub async fn send(&self, subject: String, payload: Bytes) -> Result<Replies, BusError> {
         self.await_connection().await?;
+        let replies = self.open_inbox(realm(&subject));
+        let sent = self.client.publish_with_reply(subject, replies.inbox.clone(), payload).await;
+        sent.map(|()| replies).map_err(|_| BusError::Disconnected)
+    }
+
+    fn open_inbox(&self, realm: &str) -> Replies {
         let number = self.next_request.fetch_add(1, Ordering::Relaxed);
-        let inbox = format!("{}.reply.{}.{number}", realm(&subject), self.address);
         let (sender, receiver) = mpsc::channel(16);
         self.waiting.lock().insert(number, sender);
-        let replies = Replies { number, inbox: inbox.clone(), receiver, waiting: self.waiting.clone() };
-        self.client.publish_with_reply(subject, inbox, payload).await.map_err(|_| BusError::Disconnected)?;
-        Ok(replies)
+        let inbox = format!("{realm}.reply.{}.{number}", self.address);
+        Replies { number, inbox, receiver, waiting: self.waiting.clone() }
     }
 
     /// Drops the message if the connection is down: queueing it would block the sender once the queue is full.
@@ -84,8 +92,24 @@ impl Link {
         }
     }
 
+    /// Waits briefly until NATS has handled all that was sent, and all that it sent before then is here. The library's
+    /// own flush only empties the socket.
     pub async fn flush(&self) {
-        let _ = tokio::time::timeout(RECONNECT_PATIENCE, self.client.flush()).await;
+        let mut echo = self.open_inbox(&self.home);
+        if self.is_connected() {
+            self.publish(echo.inbox.clone(), Bytes::new()).await;
+            let _ = echo.next(ECHO_WITHIN).await;
+        }
+    }
+
+    /// Ends a subscription, which then still yields every message that NATS gave to it.
+    ///
+    /// The library's `drain` drops those that are on their way. So NATS is told first: it takes a count that it cannot
+    /// read for "now", while the library goes on waiting for that many.
+    pub async fn withdraw(&self, subscription: &mut Subscriber) {
+        let _ = subscription.unsubscribe_after(u64::MAX).await;
+        self.flush().await;
+        let _ = subscription.drain().await;
     }
 
     async fn await_connection(&self) -> Result<(), BusError> {

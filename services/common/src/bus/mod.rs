@@ -68,6 +68,13 @@ impl Role {
         }
     }
 
+    fn home(&self) -> String {
+        match self {
+            Role::Service(name) => format!("svc.{name}"),
+            Role::Site(_) => self.realms(),
+        }
+    }
+
     fn realms(&self) -> String {
         match self {
             Role::Service(_) => "*.*".to_owned(),
@@ -149,7 +156,7 @@ impl Bus {
         self.control.publish(subject.into_name(), encode_frame(Content::Body(notice.encode_to_vec().into()))).await;
     }
 
-    /// Waits briefly until what was sent has left this process.
+    /// Waits briefly until what was sent has reached NATS.
     pub async fn flush(&self) {
         self.control.flush().await;
     }

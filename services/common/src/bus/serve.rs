@@ -68,16 +68,15 @@ impl Bus {
                 bus.reply(realm, inbox, answer).await;
             });
         };
-        let stopping = tasks.stopping().clone();
+        let (stopping, control) = (tasks.stopping().clone(), self.control.clone());
         tasks.spawn(async move {
             while let Some(Some(message)) = stopping.run_until_cancelled(requests.next()).await {
                 accept(message);
             }
             // What NATS has already handed to this replica goes to no other.
-            if requests.drain().await.is_ok() {
-                while let Ok(Some(message)) = tokio::time::timeout(Duration::from_millis(200), requests.next()).await {
-                    accept(message);
-                }
+            control.withdraw(&mut requests).await;
+            while let Ok(Some(message)) = tokio::time::timeout(Duration::from_millis(200), requests.next()).await {
+                accept(message);
             }
         });
         Ok(())
