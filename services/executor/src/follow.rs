@@ -220,17 +220,14 @@ impl Follower {
                     return;
                 }
             }
-            if !self.may_be_invented() {
-                self.permit.get_or_insert_with(|| admission.take(self.tracked.workspace.owner(), self.class));
+            if self.permit.is_none() {
+                self.permit = match self.tracked.workspace.isolation() {
+                    Some(_) => admission.take_on_hearsay(owner, class),
+                    None => Some(admission.take(owner, class)),
+                };
             }
             self.run().await;
         });
-    }
-
-    /// Only a sandbox says that it exists. If it took a slot, a lying one could keep everyone's jobs queued.
-    fn may_be_invented(&self) -> bool {
-        let Tracked { workspace, tracking, .. } = &self.tracked;
-        self.promoted.is_some() && tracking.was_found.load(Ordering::Relaxed) && workspace.isolation().is_some()
     }
 
     /// A sandbox can take minutes to start. Meanwhile the job holds no slot, and can be cancelled.

@@ -79,7 +79,7 @@ async fn guests_that_send_garbage_endless_output_or_nothing_leave_others_served_
         ("MCP_JOB_ORPHAN_STALE_MS", "5000"),
         ("MCP_JOB_LOG_MAX_BYTES", "1mb"),
     ];
-    let fleet = start_fleet(folder, &toml, &settings).await;
+    let mut fleet = start_fleet(folder, &toml, &settings).await;
     let (liar, honest) = (&fleet.client, fleet.client_of(&["ann@example.com"]).await);
     let bystander = honest.start_job("echo began; sleep 600").await;
     honest.await_output(&bystander, "began").await;
@@ -105,6 +105,13 @@ async fn guests_that_send_garbage_endless_output_or_nothing_leave_others_served_
     assert_has!(honest.finished(&honest.start_job("true").await).await, { "status": "succeeded" });
     let stored = fleet.postgres.sql("SELECT sum(length(data)) FROM toolyard.job_logs").await;
     assert!(stored.parse::<u64>().unwrap() < 6 << 20, "{stored}");
+
+    // To the next executor the invented jobs are on record like any others.
+    fleet.executor.kill();
+    fleet.executor.restart(&[]);
+    let invented = "SELECT count(*) FROM toolyard.jobs WHERE title = 'invented'";
+    until("the liar to be adopted", async || fleet.postgres.sql(invented).await == "64").await;
+    assert_has!(honest.finished(&honest.start_job("true").await).await, { "status": "succeeded" });
 }
 
 #[tokio::test]

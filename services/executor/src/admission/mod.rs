@@ -4,6 +4,7 @@
 //! - Foreground commands go first, until a background job has waited for the ageing time.
 //! - Each owner's first foreground commands have reserved slots, so no load of others keeps them waiting.
 //! - Between owners, whoever holds the fewest slots goes next; one owner's commands of a class go in order.
+//! - Jobs that run on a sandbox's word, without having queued here, count for at most half of any limit.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -71,6 +72,8 @@ struct Demand {
     owner: OwnerId,
     class: ResourceClass,
     lane: Lane,
+    /// A sandbox may have invented it.
+    is_hearsay: bool,
 }
 
 impl Demand {
@@ -139,7 +142,7 @@ impl Admission {
 
     /// Joins the queue now, not at the first poll, so that the order of calls is the order of the queue.
     pub fn acquire(&self, owner: OwnerId, class: ResourceClass, lane: Lane) -> impl Future<Output = Permit> + use<> {
-        let (demand, (granted, slots)) = (Demand { owner, class, lane }, oneshot::channel());
+        let (demand, (granted, slots)) = (Demand { owner, class, lane, is_hearsay: false }, oneshot::channel());
         let mut state = self.0.lock();
         let number = state.next_number();
         state.queues.entry(demand).or_default().insert(number, Waiter { since: Instant::now(), granted });
@@ -153,8 +156,17 @@ impl Admission {
 
     /// Counts a job that is running already, whether or not there is room.
     pub fn take(&self, owner: OwnerId, class: ResourceClass) -> Permit {
-        let demand = Demand { owner, class, lane: Lane::Background };
+        self.seat(&mut self.0.lock(), Demand { owner, class, lane: Lane::Background, is_hearsay: false })
+    }
+
+    /// Counts a job that a sandbox says is running, unless such jobs could then keep others queued for good.
+    pub fn take_on_hearsay(&self, owner: OwnerId, class: ResourceClass) -> Option<Permit> {
+        let demand = Demand { owner, class, lane: Lane::Background, is_hearsay: true };
         let mut state = self.0.lock();
+        state.hearsay_has_room(&demand).then(|| self.seat(&mut state, demand))
+    }
+
+    fn seat(&self, state: &mut State, demand: Demand) -> Permit {
         let number = state.next_number();
         Permit { admission: self.clone(), number, demand, slots: state.occupy(number, demand) }
     }
@@ -273,6 +285,19 @@ impl State {
             self.taken(Demand::is_weighted) + weight <= if self.disk_is_short { weight } else { capacity.heavy_slots }
         };
         !demand.is_weighted() || (fits_heavy() && (demand.class == ResourceClass::Heavy || fits_io()))
+    }
+
+    fn hearsay_has_room(&self, demand: &Demand) -> bool {
+        let capacity = &self.capacity;
+        let [heavy, io_heavy] = [ResourceClass::Heavy, ResourceClass::IoHeavy].map(|class| capacity.weight(class));
+        let fits = |limit: u32, largest: u32, counts: fn(&Demand) -> bool| {
+            let taken = self.taken(|running| running.is_hearsay && counts(running));
+            !counts(demand) || taken + capacity.weight(demand.class) <= (limit / 2).min(limit.saturating_sub(largest))
+        };
+        fits(capacity.watch_slots, 1, Demand::is_watcher)
+            && fits(capacity.background_slots(), heavy.max(io_heavy), |demand| !demand.stands_apart())
+            && fits(capacity.heavy_slots, heavy.max(io_heavy), Demand::is_weighted)
+            && fits(capacity.io_heavy_slots, io_heavy, |demand| demand.class == ResourceClass::IoHeavy)
     }
 
     fn has_free_slots(&self, demand: &Demand) -> bool {

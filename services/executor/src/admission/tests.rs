@@ -135,3 +135,20 @@ fn a_short_disk_allows_one_weighted_command_at_a_time() {
     admission.set_disk_pressure(false);
     assert_eq!(running(&mut builds), 2);
 }
+
+#[test]
+fn jobs_on_hearsay_count_but_leave_room_for_every_class() {
+    let classes = [Light, Heavy, IoHeavy, Watch];
+    for slots in 1..=12 {
+        for (invented, honest) in classes.into_iter().flat_map(|invented| classes.map(|honest| (invented, honest))) {
+            let admission = Admission::new(Capacity { slots, ..SIX_SLOTS });
+            let invent = |number: u32| admission.take_on_hearsay(OwnerId::of("test", &number.to_string()), invented);
+            let held: Vec<_> = (0..32).filter_map(invent).collect();
+            assert_eq!(running(&mut ask(&admission, "a", honest, Background, 1)), 1, "{slots} {invented:?} {honest:?}");
+            if slots == 6 {
+                let expected = [(Light, 2), (Heavy, 1), (IoHeavy, 0), (Watch, 2)];
+                assert!(expected.contains(&(invented, held.len())), "{invented:?} {}", held.len());
+            }
+        }
+    }
+}
