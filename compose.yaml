@@ -24,6 +24,7 @@ x-worker-settings: &worker-settings
 # What .env has for the gateway stays out.
 x-not-the-gateway: &not-the-gateway
   TOOLYARD_TOKEN: ""
+  AGENTBOX_MCP_TOKEN: ""
   TOOLYARD_SECRET_KEY: ""
   TOOLYARD_OIDC_CLIENT_SECRET: ""
   TOOLYARD_GITHUB_CLIENT_ID: ""
@@ -89,6 +90,24 @@ services:
       NATS_URL_FILE: /secrets/research-nats-url
       TOOLYARD_HEALTH_LISTEN: 127.0.0.1:8101
     volumes: [secrets:/secrets:ro, "./config:/config:ro,z"]
+    networks: [inside, web]
+
+  repos:
+    <<: *service
+    command: [repos]
+    user: "10004:10004"
+    stop_grace_period: 30s
+    depends_on: { jobs: { condition: service_healthy } }
+    # The providers' keys, which no other service gets. See docs/delegation.md.
+    env_file: [{ path: .env, required: false }, { path: models.env, required: false }]
+    environment:
+      <<: [*worker-settings, *not-the-gateway]
+      TOOLYARD_DATA_DIR: /scratch
+      DATABASE_URL_FILE: /secrets/repos-database-url
+      NATS_URL_FILE: /secrets/repos-nats-url
+      TOOLYARD_HEALTH_LISTEN: 127.0.0.1:8101
+      TOOLYARD_BRAVE_API_KEY: ""
+    volumes: [scratch:/scratch, secrets:/secrets:ro, "./config:/config:ro,z"]
     networks: [inside, web]
 
   # A search provider of your own; see docs/research.md.
@@ -206,4 +225,5 @@ volumes:
   gateway:
   site:
   vm-site:
+  scratch:
   caddy:

@@ -13,7 +13,7 @@ cd "$root"
 source deploy/prerequisites.sh
 
 plain_tiers=(unit host)
-all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes vm research)
+all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes vm research delegation)
 
 tiers=()
 selection=()
@@ -55,6 +55,14 @@ with_engine() {
   install_missing openssl:openssl chromium:chromium
   deploy/build-runner.sh
   black_box "${@:2}"
+}
+
+with_agents() {
+  local rig=(e2e/rig/engines.sh e2e/rig/agents.sh run env TOOLYARD_E2E_BACKEND=docker) at_once
+  at_once=$(($(nproc) + 1))
+  e2e/rig/agents.sh fetch
+  deploy/build-runner.sh
+  black_box "$@"
 }
 
 with_cluster() {
@@ -110,8 +118,9 @@ for tier in "${tiers[@]}"; do
       ;;
     vm)
       with_guests in_guests vm:: suite::sdks::each_sdk_finishes suite::writing::a_write ends_every_descendant output_and_exit_code \
-        a_read_only_command a_stray_process a_tree_comes_back --skip containers::
+        a_read_only_command a_stray_process a_tree_comes_back a_task_is_delegated --skip containers::
       ;;
     research) with_pages research:: --show-output ;;
+    delegation) with_agents delegation:: ;;
   esac
 done

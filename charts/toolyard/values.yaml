@@ -23,7 +23,7 @@ config: ""
 configFiles: {}
 
 # Empty: the chart makes one at the first install, and keeps it. Its keys are token, secret-key, postgres-password,
-# and nats-USER-password for gateway, jobs, research, site and operator, and for vm if that is enabled.
+# and nats-USER-password for gateway, jobs, research, repos, site and operator, and for vm if that is enabled.
 existingSecret: ""
 
 gateway:
@@ -61,6 +61,24 @@ research:
   resources:
     requests: { cpu: 100m, memory: 128Mi }
     limits: { memory: 3Gi }
+  autoscaling: { enabled: false, minReplicas: 2, maxReplicas: 6, cpuPercent: 300, metrics: [] }
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+# Delegation and checks. The models go in `config`.
+repos:
+  enabled: true
+  replicas: 2
+  # A secret whose keys are the variables that the models name in api_key_env.
+  secretSettings: ""
+  # On which it may reach providers: HTTPS, and vLLM's and Ollama's usual ones.
+  modelPorts: [443, 8000, 11434]
+  # Each task in hand has its repository's history on the node's disk.
+  resources:
+    requests: { cpu: 100m, memory: 128Mi }
+    limits: { memory: 2Gi }
   autoscaling: { enabled: false, minReplicas: 2, maxReplicas: 6, cpuPercent: 300, metrics: [] }
   nodeSelector: {}
   tolerations: []
@@ -159,7 +177,7 @@ nats:
     requests: { cpu: 50m, memory: 64Mi }
   nodeSelector: {}
   tolerations: []
-  # A secret whose keys gateway, jobs, research, site, operator and, if that is enabled, vm are the NATS_URLs to use instead.
+  # A secret whose keys gateway, jobs, research, repos, site, operator and, if that is enabled, vm are the NATS_URLs to use instead.
   urlsSecret: ""
   # Those servers' port, for the network policy.
   port: 4222

@@ -3,6 +3,7 @@
 #![expect(clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
 mod containers;
+mod delegation;
 mod flood;
 mod identity;
 mod jobs;
@@ -47,6 +48,9 @@ async fn main() -> ExitCode {
     // Only by name: these run in a rig's network namespace, with its back end as every server's.
     if names == ["containers"] {
         containers::run(&mut report).await;
+    }
+    if names == ["delegation"] {
+        delegation::run(&mut report).await;
     }
     if names == ["pods"] {
         pods::run(&mut report).await;

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds Toolyard for release and measures it. Arguments name the benchmarks; with none, all run but
-# `containers`, `pods` and `vm`, which need root and run alone.
+# `containers`, `delegation`, `pods` and `vm`, which need root and run alone.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cd "$root"
@@ -16,9 +16,9 @@ export TOOLYARD_E2E_DOCUMENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/documents
 [[ $# -gt 0 && " $* " != *" research "* ]] || e2e/rig/documents.sh "$TOOLYARD_E2E_DOCUMENTS"
 cargo build --locked --release --workspace --bins --example bench
 bench=${CARGO_TARGET_DIR:-target}/release/examples/bench
-if [ "$*" = containers ]; then
+if [ "$*" = containers ] || [ "$*" = delegation ]; then
   deploy/build-runner.sh --release
-  exec e2e/rig/engines.sh env TOOLYARD_E2E_BACKEND=docker "$bench" containers
+  exec e2e/rig/engines.sh env TOOLYARD_E2E_BACKEND=docker "$bench" "$1"
 fi
 if [ "$*" = pods ]; then
   deploy/build-runner.sh --release

@@ -61,7 +61,9 @@ def envelope(result: CallToolResult, error: str | None = None) -> Json:
     content = result.structured_content
     assert isinstance(content, dict), result
     assert isinstance(result.content[0], TextContent) and result.content[0].text, result
-    assert result.is_error == (error is not None) and content["ok"] == (error is None), content
+    # The delegation tools give a failure as an ordinary result with "error", as agentbox does.
+    assert (result.is_error or "error" in content) == (error is not None), content
+    assert content["ok"] == (error is None), content
     assert error is None or content["data"]["code"] == error, content
     return content
 

@@ -46,7 +46,8 @@ function envelope(result: Json, error?: string): Envelope {
   const content = result.structuredContent as Envelope | undefined;
   assert(content, shown);
   assert((result.content as { text?: string }[])[0]?.text, shown);
-  assert(Boolean(result.isError) === Boolean(error) && content.ok === !error, shown);
+  // The delegation tools give a failure as an ordinary result with "error", as agentbox does.
+  assert(Boolean(result.isError || "error" in content) === Boolean(error) && content.ok === !error, shown);
   assert(!error || content.data?.code === error, shown);
   return content;
 }

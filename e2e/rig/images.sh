@@ -18,7 +18,7 @@ if ! command -v docker-compose > /dev/null; then
   micromamba create --quiet --yes --prefix "$store/compose" --channel conda-forge docker-compose
 fi
 
-stamp=$(cat "$0" "$rig"/images/* "$root"/deploy/images/{workspace,vm-worker}.Dockerfile | sha256sum)
+stamp=$(cat "$0" "$rig"/images/* "$root"/deploy/images/{workspace,vm-worker,toolyard}.Dockerfile | sha256sum)
 [ "$(cat "$store/stamp" 2> /dev/null)" != "$stamp" ] || exit 0
 echo "Making the test images; this takes a few minutes, once" >&2
 # Builds use the machine's own network, to fetch packages, and the engine changes nothing about it.
@@ -44,6 +44,7 @@ build() {
 }
 build workspace "$root/deploy/images/workspace.Dockerfile" --build-arg BASE=toolyard-test/debian "$root/deploy/images"
 build qemu "$root/deploy/images/vm-worker.Dockerfile" --target qemu --build-arg BASE=toolyard-test/debian "$root/deploy/images"
+build with-git "$root/deploy/images/toolyard.Dockerfile" --target with-git --build-arg BASE=toolyard-test/debian "$root/deploy/images"
 for name in toolbox postgres nats caddy; do
   build "$name" "$rig/images/$name.Dockerfile" "$rig/images"
 done

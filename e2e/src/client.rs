@@ -50,6 +50,11 @@ impl Answer {
             assert!(serde_json::from_str::<Value>(&answer.text).unwrap() == answer.structured, "the text form differs");
             return answer;
         }
+        if answer.text.starts_with('{') {
+            assert!(serde_json::from_str::<Value>(&answer.text).unwrap() == answer.structured, "the text form differs");
+            assert!(answer.get("error").is_none() || !answer.is_ok(), "{}", answer.text);
+            return answer;
+        }
         assert_eq!(answer.is_error, !answer.is_ok());
         assert!(answer.get("exitCode").is_some() && answer["truncated"].is_boolean());
         assert!(
@@ -229,6 +234,16 @@ impl Client {
     /// `devbox_job_submit` in the task `t`.
     pub async fn submit(&self, operation: &str, command: &str) -> Answer {
         self.call("devbox_job_submit", json!({ "task_id": "t", "operation_id": operation, "command": command })).await
+    }
+
+    /// The fields of `delegate_task` or `run_checks`, waited for if the call returned first.
+    pub async fn result_of(&self, tool: &str, arguments: Value) -> Value {
+        let answer = self.call(tool, arguments).await;
+        if answer["status"] != "running" {
+            return (*answer).clone();
+        }
+        let job = self.finished(&answer.job_id()).await;
+        job[job["mode"].as_str().unwrap()].clone()
     }
 
     pub async fn job(&self, id: &str) -> Value {

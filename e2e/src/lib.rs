@@ -7,6 +7,7 @@ mod client;
 mod cluster;
 mod engine;
 mod guests;
+pub mod model;
 mod network_plugin;
 mod process;
 mod proxy;

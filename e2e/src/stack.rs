@@ -237,6 +237,14 @@ impl Fleet {
         process
     }
 
+    /// Starts a replica of the repos service, which alone is given `keys`.
+    pub async fn repos(&self, keys: Settings<'_>) -> Process {
+        let process =
+            self.folder.service("repos", &[("DATABASE_URL", &self.postgres.url())], &[&self.settings(), keys].concat());
+        crate::until("the repos service", async || process.log().contains("is ready")).await;
+        process
+    }
+
     /// Runs one of the operator's commands, which must succeed.
     pub async fn operate(&self, arguments: &[&str]) -> String {
         self.folder.printed(arguments, &[("NATS_URL", &self.nats.url())]).await

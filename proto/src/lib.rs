@@ -26,6 +26,9 @@ pub const MAX_LOG_TAIL_BYTES: usize = 1 << 20;
 /// The most that a [`v1::HeldJob`] takes, and that a survey's jobs take together.
 pub const MAX_HELD_JOB_BYTES: usize = 512 << 10;
 
+/// The most data that one message of a pipe or of a model's answer carries.
+pub const PIPE_PIECE_BYTES: usize = 96 << 10;
+
 /// The most JSON that a checkpoint holds.
 pub const MAX_TASK_STATE_BYTES: usize = 65536;
 

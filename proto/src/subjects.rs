@@ -71,6 +71,10 @@ impl Sites<'_> {
     pub fn egress_refused(self) -> Subject<EgressRefusal, Empty> {
         self.to("gateway", "refused")
     }
+
+    pub fn model(self) -> Subject<ModelRequest, ModelReply> {
+        self.to("repos", "model")
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -118,6 +122,15 @@ impl Executor<'_> {
 
     pub fn keyring_changed(self) -> Subject<KeyringChanged, Empty> {
         self.subject("keyring")
+    }
+
+    pub fn pipe(self) -> Subject<PipeRequest, PipeStarted> {
+        self.subject("pipe")
+    }
+
+    /// Starts the sandbox, if need be.
+    pub fn provenance(self) -> Subject<Hold, Provenance> {
+        self.subject("provenance")
     }
 
     pub fn wake(self) -> Subject<JobNotice> {
@@ -169,6 +182,14 @@ pub fn find_orchestration() -> Subject<FindOrchestration, FoundOrchestration> {
     Subject::new("svc.jobs.find")
 }
 
+pub fn acquire_sandbox() -> Subject<AcquireSandbox, Placement> {
+    Subject::new("svc.jobs.acquire")
+}
+
+pub fn release_sandbox() -> Subject<Lease, Empty> {
+    Subject::new("svc.jobs.release")
+}
+
 /// Tells the replicas of the service `kind` that one of its jobs is queued, or is to stop.
 pub fn wake_service(kind: &str) -> Subject<Empty> {
     Subject::new(format!("svc.{kind}.wake"))
@@ -176,6 +197,10 @@ pub fn wake_service(kind: &str) -> Subject<Empty> {
 
 pub fn research_call() -> Subject<ToolCall, ToolResult> {
     Subject::new("svc.research.call")
+}
+
+pub fn repos_call() -> Subject<ToolCall, ToolResult> {
+    Subject::new("svc.repos.call")
 }
 
 pub fn jobs_echo() -> Subject<Empty, Empty> {
@@ -215,6 +240,7 @@ impl Permissions {
             "svc.jobs.owner",
             "svc.jobs.holder",
             "svc.research.call",
+            "svc.repos.call",
             "svc.gateway.cancelled",
             "svc.gateway.revocations",
             "site.*.executor.*.call",
@@ -244,6 +270,26 @@ impl Permissions {
         Self::of_service("research", &publish, &["svc.research.*"])
     }
 
+    pub fn repos() -> Self {
+        let publish = [
+            "svc.jobs.submit",
+            "svc.jobs.take",
+            "svc.jobs.progress",
+            "svc.jobs.find",
+            "svc.jobs.acquire",
+            "svc.jobs.release",
+            "svc.jobs.place",
+            "svc.jobs.call",
+            "site.*.executor.*.pipe",
+            "site.*.executor.*.provenance",
+        ];
+        Self::of_service(
+            "repos",
+            &publish,
+            &["svc.repos.*", "svc.delegation.wake", "svc.checks.wake", "site.*.repos.*"],
+        )
+    }
+
     pub fn site(site: &SiteId) -> Self {
         Self { publish: vec![format!("site.{site}.>")], subscribe: vec![format!("site.{site}.>")] }
     }
@@ -260,6 +306,10 @@ impl Permissions {
 
 pub fn realm(subject: &str) -> &str {
     subject.match_indices('.').nth(1).map_or(subject, |(end, _)| &subject[..end])
+}
+
+pub fn realm_of(site: &SiteId) -> String {
+    format!("site.{site}")
 }
 
 pub fn site_of(subject: &str) -> Option<SiteId> {

@@ -1,7 +1,7 @@
 {{- if .Values.nats.bundled }}
 {{- $which := list . "nats" }}
 {{- $users := .Files.Get "files/nats-users.conf" }}
-{{- $names := list "gateway" "jobs" "research" "operator" "site" }}
+{{- $names := list "gateway" "jobs" "research" "repos" "operator" "site" }}
 {{- if .Values.vm.enabled }}
 {{- $site := regexFind ".*SITE_ID.*\n" $users }}
 {{- $users = replace $site (print $site ($site | replace "SITE_ID" .Values.vm.site | replace "SITE_PASSWORD" "VM_PASSWORD")) $users }}

@@ -1,7 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
 {{- $pods := dict }}
-{{- range list "gateway" "jobs" "research" "searxng" "executor" "vm" "migrate" "test" "tunnel" "postgres" "nats" }}
+{{- range list "gateway" "jobs" "research" "repos" "searxng" "executor" "vm" "migrate" "test" "tunnel" "postgres" "nats" }}
 {{- $_ := set $pods . (dict "podSelector" (dict "matchLabels" (include "toolyard.selector" (list $ .) | fromYaml))) }}
 {{- end }}
 
@@ -17,8 +17,11 @@
 {{- $apiAndWeb := dict "ports" (list (dict "port" 80) (dict "port" 443) (dict "port" 6443) (dict "port" 8443)) }}
 {{- $cloudflare := dict "ports" (list (dict "port" 7844) (dict "port" 7844 "protocol" "UDP")) }}
 {{- $more := $policy.extraEgress }}
-{{- with get .Values.settings "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT" | default (get .Values.settings "OTEL_EXPORTER_OTLP_ENDPOINT") }}
-{{- $url := urlParse . }}
+{{- $variables := deepCopy .Values.settings }}
+{{- range .Values.extraEnv }}{{ if .value }}{{ $_ := set $variables .name .value }}{{ end }}{{ end }}
+{{- with get $variables "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT" | default (get $variables "OTEL_EXPORTER_OTLP_ENDPOINT") }}
+{{- /* $(HOST_IP) and the like are no host names. */}}
+{{- $url := urlParse (regexReplaceAll "[$][(][^)]*[)]" . "variable") }}
 {{- $port := regexFind ":[0-9]+$" $url.host | trimPrefix ":" | default (ternary "443" "80" (eq $url.scheme "https")) }}
 {{- $more = append $more (dict "ports" (list (dict "port" (int $port)))) }}
 {{- end }}
@@ -46,14 +49,19 @@
 {{- if .Values.research.enabled }}
 {{- $_ := set $rules "research" (dict "ingress" $metrics "egress" (concat (list $postgres $nats $web) $search $more)) }}
 {{- end }}
+{{- if .Values.repos.enabled }}
+{{- $models := list }}
+{{- range .Values.repos.modelPorts }}{{ $models = append $models (dict "ports" (list (dict "port" (int .)))) }}{{ end }}
+{{- $_ := set $rules "repos" (dict "ingress" $metrics "egress" (concat (list $postgres $nats) $models $more)) }}
+{{- end }}
 {{- if .Values.vm.enabled }}
 {{- $_ := set $rules "vm" (dict "ingress" $metrics "egress" (concat (list $nats $web) $more)) }}
 {{- end }}
 {{- if .Values.postgres.bundled }}
-{{- $_ := set $rules "postgres" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.research $pods.migrate) "ports" (list (dict "port" 5432))))) }}
+{{- $_ := set $rules "postgres" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.research $pods.repos $pods.migrate) "ports" (list (dict "port" 5432))))) }}
 {{- end }}
 {{- if .Values.nats.bundled }}
-{{- $_ := set $rules "nats" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.research $pods.executor $pods.vm $pods.test) "ports" (list (dict "port" 4222))))) }}
+{{- $_ := set $rules "nats" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.research $pods.repos $pods.executor $pods.vm $pods.test) "ports" (list (dict "port" 4222))))) }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

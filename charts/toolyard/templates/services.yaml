@@ -1,5 +1,5 @@
 {{- $secret := include "toolyard.secret" . }}
-{{- range $service := list "gateway" "jobs" "executor" (ternary "research" "" .Values.research.enabled) | compact }}
+{{- range $service := list "gateway" "jobs" "executor" (ternary "research" "" .Values.research.enabled) (ternary "repos" "" .Values.repos.enabled) | compact }}
 {{- $values := get $.Values $service }}
 {{- $which := list $ $service }}
 ---
@@ -56,7 +56,7 @@ spec:
             - configMapRef: { name: {{ include "toolyard.name" $ }}-settings }
             {{- if and (eq $service "gateway") $.Values.secretSettings }}
             - secretRef: { name: {{ quote $.Values.secretSettings }} }
-            {{- else if and (eq $service "research") $values.secretSettings }}
+            {{- else if $values.secretSettings }}
             - secretRef: { name: {{ quote $values.secretSettings }} }
             {{- end }}
           env:

@@ -3,6 +3,7 @@
 
 mod compose;
 mod containers;
+mod delegation;
 mod faults;
 mod host;
 mod identity;

@@ -12,6 +12,7 @@ pub mod command;
 pub mod command_result;
 mod envelope;
 mod reference;
+pub mod repos_result;
 mod schema;
 mod scopes;
 pub mod text;

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::arguments::Rules;
 use crate::tools::{TOOLS, Trait};
-use crate::{Checked, Failure, JsonObject, Route, Tool, Toolset, code_result, object};
+use crate::{Checked, Failure, JsonObject, Route, Tool, Toolset, code_result, object, repos_result};
 
 /// The settings that show in schemas.
 #[derive(Clone, Copy)]
@@ -58,7 +58,11 @@ impl Definition {
             "name": self.name,
             "description": self.description,
             "inputSchema": self.input_schema,
-            "outputSchema": if self.tool.route == Route::Sandbox { code_result::output_schema() } else { output_schema() },
+            "outputSchema": match self.tool.route {
+                Route::Sandbox => code_result::output_schema(),
+                Route::Repos => repos_result::output_schema(),
+                _ => output_schema(),
+            },
             "annotations": {
                 "readOnlyHint": has(Trait::ReadOnly),
                 "destructiveHint": has(Trait::Destructive),

@@ -17,6 +17,7 @@ pub enum Route {
     /// Any executor that has room for a sandbox.
     Sandbox,
     Research,
+    Repos,
 }
 
 /// Decides what is listed, never what may be called.
@@ -71,7 +72,7 @@ pub(crate) enum Trait {
     Idempotent,
     Destructive,
     OpenWorld,
-    /// Takes `workspace`, although the job service answers it.
+    /// Takes `workspace`, although another service answers it.
     Placed,
     /// Refuses unknown arguments, where other tools ignore them and say so.
     Strict,
@@ -235,6 +236,17 @@ tools! {
     WebEvidence "devbox_web_evidence" (WebEvidence) Read -> Research in [Research] is [ReadOnly, Strict, Compact]
         "Read what a research job has gathered: its coverage and sources, the passages that best answer a query, or one \
          source in depth.";
+
+    Delegate "delegate_task" (DelegateTask) Exec -> Repos in [Delegate] is [OpenWorld, Placed]
+        "Hand a coding task to another model in a sandbox, starting from the repository's HEAD commit. Its work comes \
+         back as one commit on a new branch. If status is \"running\", wait for job_id with devbox_job_status.";
+    RunChecks "run_checks" (RunChecks) Exec -> Repos in [Delegate] is [Placed]
+        "Run a command on a fresh checkout of a branch or commit, in a sandbox with no network. Use it to verify \
+         delegated work. If status is \"running\", wait for job_id with devbox_job_status.";
+    ListModels "list_models" (NoArguments) Read -> Repos in [Delegate] is [ReadOnly]
+        "List the models that delegate_task can use, and your tasks that have not ended.";
+    Cleanup "cleanup_delegation" (CleanupDelegation) Exec -> Repos in [Delegate] is [Destructive, Idempotent, Placed]
+        "Delete the branch of a delegation of yours that has ended, whether or not it was merged.";
 
     HostStatus "host_status" or "windows_host_status" (NoArguments) HostRead -> Host in [Host] is [ReadOnly]
         "Report whether commands may run on the worker's host, with its shell and allowlist.";

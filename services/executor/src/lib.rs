@@ -14,6 +14,7 @@ mod lifecycle;
 mod link;
 mod metrics;
 mod orphans;
+mod pipe;
 mod policy;
 mod probe;
 mod site;
@@ -28,6 +29,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use futures::future::join_all;
 use parking_lot::RwLock;
 use tokio::sync::Notify;
@@ -98,8 +100,8 @@ impl Executor {
             background,
         });
         let (bus, intake, subjects) = (&worker.bus, &worker.intake, subjects::Executor(&worker.site.id, worker.id));
-        let [caller, canceller, waker, inspector, deleter, halter, refresher, keeper] =
-            [(); 8].map(|()| worker.clone());
+        let [caller, canceller, waker, inspector, deleter, halter, refresher, keeper, piper, tracer] =
+            [(); 10].map(|()| worker.clone());
         bus.serve(intake, subjects.call(), move |request: Request<_>| calls::answer(caller.clone(), request.body))
             .await?;
         bus.listen(&worker.background, subjects.cancel(), move |cancel| canceller.cancel_call(cancel.call_id)).await?;
@@ -139,6 +141,10 @@ impl Executor {
             async { Ok(Empty {}) }
         };
         bus.serve(intake, subjects.keyring_changed(), forget_keys).await?;
+        let pipe = move |request: Request<_>| pipe::start(piper.clone(), request.body).err_into();
+        bus.serve(intake, subjects.pipe(), pipe).await?;
+        let provenance = move |request: Request<_>| pipe::provenance(tracer.clone(), request.body).err_into();
+        bus.serve(intake, subjects.provenance(), provenance).await?;
         disk::sample(&worker).await;
         worker.background.spawn_until_stopping(disk::watch(worker.clone()));
         bus.serve(&worker.background, subjects.presence(), |_| async { Ok(Empty {}) }).await?;

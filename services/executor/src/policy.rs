@@ -61,11 +61,16 @@ impl Policy {
 }
 
 impl Worker {
-    /// The settings, the disk and the workspace's quota.
-    pub async fn allow_command(&self, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
+    /// Only the settings: a quota or a short disk must not keep a finished task's branch from being saved.
+    pub fn allow_script(&self, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
         self.policy.allow_program(workspace, spec)?;
         workspace.check_isolation()?;
-        allow_user(workspace, spec)?;
+        allow_user(workspace, spec)
+    }
+
+    /// The settings, the disk and the workspace's quota.
+    pub async fn allow_command(&self, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
+        self.allow_script(workspace, spec)?;
         let main_folder = self.settings.main_folder();
         if !spec.main_folder.is_empty()
             && main_folder != Path::new(&spec.main_folder)

@@ -53,6 +53,7 @@ impl Service {
             Route::Gateway => until_cancelled(cancelled, local_tools::call(self, tool.id, &message)).await,
             Route::Jobs => until_cancelled(cancelled, self.to_jobs(tool, &message, is_keyed)).await,
             Route::Research => until_cancelled(cancelled, Box::pin(self.to_research(&message))).await,
+            Route::Repos => until_cancelled(cancelled, Box::pin(self.to_repos(tool, &message, is_keyed))).await,
             // With a key the command is a job from the start.
             Route::Workspace if is_keyed => until_cancelled(cancelled, self.to_jobs(tool, &message, is_keyed)).await,
             Route::Workspace if tool.id == ToolId::Status => {
@@ -109,6 +110,17 @@ impl Service {
                 Err(Failure::new(Code::Unavailable, message))
             }
             Err(error) => Err(bus_failure(error, "research service", true)),
+        }
+    }
+
+    async fn to_repos(&self, tool: &Tool, call: &ToolCall, is_keyed: bool) -> Result<Reply, Failure> {
+        match self.ask_service(subjects::repos_call, call).await {
+            Ok(result) => Ok(result.into()),
+            Err(BusError::NoResponders) => {
+                let message = "No repos service is running, so nothing was done. Start `toolyard repos`.";
+                Err(Failure::new(Code::Unavailable, message))
+            }
+            Err(error) => Err(bus_failure(error, "repos service", is_keyed || tool.is_idempotent())),
         }
     }
 

@@ -7,6 +7,7 @@ mod metrics;
 mod owners;
 mod placement;
 mod retention;
+mod sandboxes;
 mod sites;
 mod store;
 mod sweep;
@@ -30,6 +31,7 @@ use crate::error::{Result, answer_in_time};
 use crate::store::Store;
 use crate::tools::orchestrations;
 use crate::waiters::Waiters;
+use crate::workspaces::EXECUTOR_LIMIT;
 
 #[derive(Clone)]
 pub struct Jobs(Arc<Service>);
@@ -65,6 +67,8 @@ impl Jobs {
         service.answer(subjects::take_orchestration(), orchestrations::take).await?;
         service.answer(subjects::report_orchestration(), orchestrations::report).await?;
         service.answer(subjects::find_orchestration(), orchestrations::find).await?;
+        service.answer_within(EXECUTOR_LIMIT, subjects::acquire_sandbox(), sandboxes::acquire).await?;
+        service.answer_within(EXECUTOR_LIMIT, subjects::release_sandbox(), sandboxes::release).await?;
         let operator = service.clone();
         let command = move |request: Request<_>| admin::command(operator.clone(), request.body);
         service.bus.serve(&service.tasks, subjects::admin(), command).await?;
@@ -79,6 +83,7 @@ impl Jobs {
         service.answer(Sites::All.report(), sites::report).await?;
         service.tasks.spawn_until_stopping(sweep::run(service.clone()));
         service.tasks.spawn_until_stopping(retention::run(service.clone()));
+        service.tasks.spawn_until_stopping(sandboxes::keep_removing(service.clone()));
         Ok(Self(service))
     }
 
@@ -124,9 +129,24 @@ impl Service {
         Reply: prost::Message + 'static,
         Answer: Future<Output = Result<Reply>> + Send,
     {
+        self.answer_within(Duration::ZERO, subject, handler).await
+    }
+
+    /// For a handler that may itself wait for up to `wait`.
+    async fn answer_within<Req, Reply, Answer>(
+        self: &Arc<Self>,
+        wait: Duration,
+        subject: Subject<Req, Reply>,
+        handler: impl Fn(Arc<Self>, Request<Req>) -> Answer + Send + Sync + 'static,
+    ) -> anyhow::Result<()>
+    where
+        Req: prost::Message + Default + 'static,
+        Reply: prost::Message + 'static,
+        Answer: Future<Output = Result<Reply>> + Send,
+    {
         let service = self.clone();
         let handle = move |request| {
-            let answer = answer_in_time(Duration::ZERO, handler(service.clone(), request));
+            let answer = answer_in_time(wait, handler(service.clone(), request));
             async move { answer.await.map_err(Fault::from) }
         };
         self.bus.serve(&self.tasks, subject, handle).await

@@ -52,7 +52,7 @@ async fn bar(service: &Service, owner: OwnerId) -> Result<Vec<String>> {
 }
 
 /// Ends all that runs in a workspace. Returns the problem if that is not confirmed.
-async fn halt(service: &Service, workspace: WorkspaceRow) -> Option<String> {
+pub async fn halt(service: &Service, workspace: WorkspaceRow) -> Option<String> {
     let problem = format!("The site {} did not confirm that all has ended in {:?}.", workspace.site, workspace.name);
     let Ok(workspace) = service.with_living_holder(workspace).await else { return Some(problem) };
     let (subject, hold) = (Executor(&workspace.site, workspace.executor).halt(), workspace.message().hold?);
@@ -151,7 +151,7 @@ impl Service {
     }
 
     /// At a site whose executors have all left, any profile but `host` is taken to be.
-    async fn is_sandboxed(&self, workspace: &WorkspaceRow) -> Result<bool> {
+    pub async fn is_sandboxed(&self, workspace: &WorkspaceRow) -> Result<bool> {
         let executors = self.store.executors().await?;
         let facts = executors.iter().find(|executor| executor.site == workspace.site).map(|executor| &executor.facts);
         Ok(facts.map_or(workspace.profile != "host", |facts| facts.isolated_profiles.contains(&workspace.profile)))

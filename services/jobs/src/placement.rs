@@ -34,11 +34,7 @@ pub async fn place(service: Arc<Service>, request: Request<PlaceRequest>) -> Res
         Some(Target::Workspace(name)) => service.place_workspace(&caller, &name).await?,
         None => service.place_workspace(&caller, DEFAULT_WORKSPACE).await?,
     };
-    Ok(Placement {
-        site: workspace.site.to_string(),
-        executor: workspace.executor.to_string(),
-        workspace: Some(workspace.message()),
-    })
+    Ok(workspace.placement())
 }
 
 impl Service {
@@ -99,7 +95,7 @@ impl Service {
         let profile = wanted.profile_at(&executor).unwrap_or_default();
         Ok(self
             .store
-            .create_workspace(NewWorkspace { owner, host_seat: false, name, profile, executor: &executor })
+            .create_workspace(NewWorkspace { owner, host_seat: false, name, profile, executor: &executor, job: None })
             .await?)
     }
 
@@ -133,8 +129,14 @@ impl Service {
             let known = if known.is_empty() { String::new() } else { format!(" (known sites: {})", known.join(", ")) };
             return Err(no_worker(&format!("No worker is online{at}{known}")).into());
         };
-        let seat =
-            NewWorkspace { owner, host_seat: true, name: executor.site.as_str(), profile: "host", executor: &executor };
+        let seat = NewWorkspace {
+            owner,
+            host_seat: true,
+            name: executor.site.as_str(),
+            profile: "host",
+            executor: &executor,
+            job: None,
+        };
         self.with_living_holder(self.store.create_workspace(seat).await?).await
     }
 
@@ -179,7 +181,7 @@ impl Service {
         })
     }
 
-    async fn await_executor(&self, suits: impl Fn(&ExecutorRow) -> bool) -> Result<Option<ExecutorRow>> {
+    pub async fn await_executor(&self, suits: impl Fn(&ExecutorRow) -> bool) -> Result<Option<ExecutorRow>> {
         let deadline = Instant::now() + WAIT_FOR_A_WORKER;
         let mut backoff = Backoff::up_to(Duration::from_millis(200));
         loop {

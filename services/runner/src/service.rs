@@ -285,6 +285,15 @@ impl Runner for Service {
         Ok(Response::new(trees::put(first, pieces, &attachment.config).await))
     }
 
+    type PipeStream = BoxStream<'static, Result<PipeOutput, Status>>;
+
+    async fn pipe(&self, request: Request<Streaming<PipeInput>>) -> Answer<Self::PipeStream> {
+        let mut input = request.into_inner();
+        let script = input.message().await?.and_then(|first| first.script).unwrap_or_default();
+        let (attachment, awaited) = (self.admit(script.epoch)?, self.awaited.token());
+        Ok(Response::new(self.commands.pipe(script, input, attachment).inspect(move |_| _ = &awaited).boxed()))
+    }
+
     type GetTreeStream = BoxStream<'static, Result<TreeDownload, Status>>;
 
     async fn get_tree(&self, request: Request<TreeRequest>) -> Answer<Self::GetTreeStream> {

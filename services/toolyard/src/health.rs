@@ -12,6 +12,7 @@ use toolyard_common::telemetry::metrics;
 use toolyard_executor::Executor;
 use toolyard_gateway::Gateway;
 use toolyard_jobs::Jobs;
+use toolyard_repos::Repos;
 use toolyard_research::Research;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(4);
@@ -22,6 +23,7 @@ pub struct Services {
     pub gateway: Option<Gateway>,
     pub jobs: Option<Jobs>,
     pub research: Option<Research>,
+    pub repos: Option<Repos>,
     pub executor: Option<Executor>,
 }
 
@@ -54,6 +56,9 @@ impl Services {
         if let Some(research) = self.research {
             research.readiness().await?;
         }
+        if let Some(repos) = self.repos {
+            repos.readiness().await?;
+        }
         if let Some(executor) = self.executor { executor.readiness().await } else { Ok(()) }
     }
 
@@ -61,6 +66,7 @@ impl Services {
         let mut gauges = Vec::from_iter(self.gateway.iter().map(Gateway::gauges));
         gauges.extend(self.executor.iter().map(Executor::gauges));
         gauges.extend(self.research.iter().map(Research::gauges));
+        gauges.extend(self.repos.iter().map(Repos::gauges));
         if let Some(jobs) = self.jobs {
             gauges.push(jobs.gauges().await);
         }

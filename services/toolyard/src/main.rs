@@ -50,6 +50,8 @@ enum Command {
     Jobs,
     /// Run the research service alone (needs NATS_URL and DATABASE_URL)
     Research,
+    /// Run the repos service alone, for delegation and checks (needs NATS_URL, DATABASE_URL and git)
+    Repos,
     /// Parse documents for the research service, which starts this
     #[command(hide = true)]
     Parser { seconds: u32 },
@@ -114,6 +116,7 @@ fn main() -> ExitCode {
         Command::Gateway => service("toolyard-gateway", roles::gateway),
         Command::Jobs => service("toolyard-jobs", roles::jobs),
         Command::Research => service("toolyard-research", roles::research),
+        Command::Repos => service("toolyard-repos", roles::repos),
         Command::Parser { seconds } => toolyard_research::run_parser(seconds),
         Command::Executor => service("toolyard-executor", roles::executor),
         Command::Migrate => with_settings(roles::migrate),

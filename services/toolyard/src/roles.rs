@@ -10,6 +10,7 @@ use toolyard_common::settings::{LogFormat, Secret, Settings};
 use toolyard_executor::Executor;
 use toolyard_gateway::Listening;
 use toolyard_jobs::Jobs;
+use toolyard_repos::Repos;
 use toolyard_research::Research;
 
 use crate::health::Services;
@@ -52,6 +53,17 @@ pub async fn research(settings: Arc<Settings>, stop: CancellationToken) -> Resul
     tracing::info!("the research service is ready");
     stop.cancelled().await;
     research.stop().await;
+    Ok(())
+}
+
+pub async fn repos(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("repos")).await?;
+    let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
+    let repos = Repos::start(settings.clone(), bus, pool).await?;
+    Services { repos: Some(repos.clone()), ..Services::default() }.serve_health(&settings).await?;
+    tracing::info!("the repos service is ready");
+    stop.cancelled().await;
+    repos.stop().await;
     Ok(())
 }
 

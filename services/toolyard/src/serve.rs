@@ -9,6 +9,7 @@ use toolyard_common::settings::{Backend, Settings};
 use toolyard_executor::Executor;
 use toolyard_gateway::{Gateway, Listening};
 use toolyard_jobs::Jobs;
+use toolyard_repos::Repos;
 use toolyard_research::Research;
 
 use crate::health::Services;
@@ -59,6 +60,7 @@ pub struct Server {
     executor: Executor,
     jobs: Jobs,
     research: Option<Research>,
+    repos: Repos,
     private: Vec<Supervised>,
     _ownership: Ownership,
 }
@@ -74,10 +76,8 @@ impl Server {
                     .map(|(options, process)| (options, Some(process)))?,
             };
             // A pool each, so that a flood of wrong tokens cannot keep a lease from being renewed.
-            anyhow::Ok((
-                [database::open(options.clone()).await?, database::pool(options.clone()), database::pool(options)],
-                process,
-            ))
+            let others: [_; 3] = std::array::from_fn(|_| database::pool(options.clone()));
+            anyhow::Ok((database::open(options).await?, others, process))
         };
         let nats = async {
             if let Some(url) = &settings.nats_url {
@@ -89,12 +89,12 @@ impl Server {
                 Ok(())
             })?;
             let (address, process) = private::nats::start(&settings, &programs).await?;
-            let names = [nats_users::JOBS, nats_users::GATEWAY, nats_users::RESEARCH, &site];
+            let names = [nats_users::JOBS, nats_users::GATEWAY, nats_users::RESEARCH, nats_users::REPOS, &site];
             Ok((names.map(|name| users.url(name, &address)), Some(process)))
         };
         let (
-            ([jobs_pool, gateway_pool, research_pool], postgres),
-            ([jobs_url, gateway_url, research_url, site_url], nats),
+            (jobs_pool, [gateway_pool, research_pool, repos_pool], postgres),
+            ([jobs_url, gateway_url, research_url, repos_url, site_url], nats),
         ) = tokio::try_join!(postgres, nats)?;
 
         let jobs_bus = Bus::connect(&settings, &jobs_url, Role::Service(nats_users::JOBS)).await?;
@@ -104,6 +104,8 @@ impl Server {
             let bus = Bus::connect(&settings, &research_url, Role::Service(nats_users::RESEARCH)).await?;
             research = Some(Research::start(settings.clone(), bus, research_pool).await?);
         }
+        let repos_bus = Bus::connect(&settings, &repos_url, Role::Service(nats_users::REPOS)).await?;
+        let repos = Repos::start(settings.clone(), repos_bus, repos_pool).await?;
         let gateway_bus = Bus::connect(&settings, &gateway_url, Role::Service(nats_users::GATEWAY)).await?;
         let executor = Executor::start(settings.clone(), &site_url).await?;
         // Before the gateway answers anyone, so that the first call finds a worker.
@@ -114,6 +116,7 @@ impl Server {
             gateway: Some(gateway.clone()),
             jobs: Some(jobs.clone()),
             research: research.clone(),
+            repos: Some(repos.clone()),
             executor: Some(executor.clone()),
         };
         services.serve_health(&settings).await?;
@@ -123,6 +126,7 @@ impl Server {
             executor,
             jobs,
             research,
+            repos,
             private: [postgres, nats].into_iter().flatten().collect(),
             _ownership: ownership,
         })
@@ -137,7 +141,7 @@ impl Server {
                 research.stop().await;
             }
         };
-        tokio::join!(self.gateway.stop(), self.executor.stop(), research);
+        tokio::join!(self.gateway.stop(), self.executor.stop(), self.repos.stop(), research);
         self.jobs.stop().await;
         for process in self.private {
             process.stop().await;

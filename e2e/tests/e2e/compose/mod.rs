@@ -142,6 +142,7 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     run_sdk(&stack.folder, Some(&operator), "python", "task").await;
     assert_eq!(operator.run_code("python", "print(6 * 7)").await.succeeded().stdout(), "42\n");
     crate::research::a_run_is_taken_and_ends(&operator).await;
+    crate::delegation::checks_are_run(&operator).await;
     stack.run("docker-compose --profile searxng config --quiet");
     operator.call("host_exec", json!({ "command": "true" })).await.failed("HOST_EXEC_DISABLED", &[]);
     for neighbour in ["postgres:5432", "nats:4222", "nats:8222", &format!("gateway:{}", stack.port), "executor:8101"] {
@@ -150,7 +151,7 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     assert!(!stack.run("docker-compose logs").contains(token));
 
     let containers = stack.containers();
-    assert_eq!(containers.len(), 6);
+    assert_eq!(containers.len(), 7);
     for container in &containers {
         let service = container["Config"]["Labels"]["com.docker.compose.service"].as_str().unwrap();
         let published = container["HostConfig"]["PortBindings"].as_object().cloned().unwrap_or_default();

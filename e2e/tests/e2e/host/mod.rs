@@ -2,6 +2,7 @@
 
 mod code;
 mod environment;
+mod models;
 mod protocol;
 mod refusals;
 mod restore;

@@ -33,7 +33,7 @@ enum Names {
 
 const TOOLS: &[(&str, Names, &str)] = &[
     (READ, Names::OwnThings, "devbox_capabilities devbox_wait devbox_job_list devbox_task_get devbox_task_list devbox_workspace_list"),
-    (READ, Names::OwnThings, "devbox_web_fetch devbox_web_search"),
+    (READ, Names::OwnThings, "devbox_web_fetch devbox_web_search list_models"),
     (EXEC, Names::OwnThings, "devbox_task_put execute_sandboxed_code devbox_web_research"),
     (ADMIN, Names::Seat, "devbox_sync_github_auth_from_host"),
     (READ, Names::Job, "devbox_job_status devbox_job_logs devbox_web_evidence"),
@@ -49,7 +49,8 @@ const TOOLS: &[(&str, Names, &str)] = &[
         EXEC,
         Names::Workspace,
         "devbox_exec devbox_exec_readonly devbox_run_program devbox_exec_start devbox_run_program_start devbox_job_submit
-         devbox_write_file devbox_edit_file devbox_write_large_file devbox_write_file_atomic",
+         devbox_write_file devbox_edit_file devbox_write_large_file devbox_write_file_atomic delegate_task run_checks
+         cleanup_delegation",
     ),
     (ADMIN, Names::Workspace, "devbox_start devbox_stop devbox_restart devbox_recreate"),
     (HOST_READ, Names::OwnThings, "host_status windows_host_status"),
@@ -120,7 +121,7 @@ async fn rules(client: &Client) -> Vec<Rule> {
 #[tokio::test]
 async fn every_tool_needs_a_token_and_exactly_its_scopes() {
     let team = Team::start(TRUSTED_MEMBERS, &[]).await;
-    let _research = team.fleet.research().await;
+    let _services = (team.fleet.research().await, team.fleet.repos(&[]).await);
     let everything = team.connect("ann", "mcp:tools").await;
     let rules = rules(&everything).await;
     // Making one on the host back end takes a host scope too, which the tests of roles cover.
@@ -168,7 +169,7 @@ async fn every_tool_needs_a_token_and_exactly_its_scopes() {
 async fn no_tool_reaches_another_persons_workspace_job_or_checkpoint() {
     let team = Team::start(TRUSTED_MEMBERS, &[]).await;
     let (ann, bob) = (team.connect("ann", "").await, team.connect("bob", "").await);
-    let (rules, _research) = (rules(&ann).await, team.fleet.research().await);
+    let (rules, _research, _repos) = (rules(&ann).await, team.fleet.research().await, team.fleet.repos(&[]).await);
     ann.ok("devbox_workspace", json!({ "action": "create", "name": "private", "description": "ANNS" })).await;
     ann.ok(
         "devbox_workspace",

@@ -34,6 +34,8 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
         "config": "# {{ .Values }} \"quoted\"\n  [roles.member]\n", "configFiles": { "set-up.sh": "echo $(date)\n" },
         "gateway": scaled, "jobs": scaled, "executor": { "autoscaling": { "enabled": true, "queueDepth": 4 } },
         "research": { "secretSettings": "search-keys" }, "searxng": { "enabled": true },
+        "repos": { "secretSettings": "model-keys", "modelPorts": [9443] },
+        "extraEnv": [{ "name": "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "value": "http://$(HOST_IP):4999/v1/traces" }],
         "postgres": { "bundled": false, "urlSecret": "database", "port": 6432 },
         "nats": { "bundled": false, "urlsSecret": "bus" },
         "ingress": { "enabled": true, "className": "any", "tlsSecret": "tls" },
@@ -68,6 +70,10 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
     );
     let research = find(&objects, "Deployment", "t-toolyard-research")["spec"].to_string();
     assert!(research.contains("search-keys") && !research.contains("sign-in") && !executor.contains("search-keys"));
+    let has_keys = |object: &&Value| object.to_string().contains("model-keys");
+    assert_eq!(objects.iter().filter(has_keys).collect::<Vec<_>>(), [find(&objects, "Deployment", "t-toolyard-repos")]);
+    let ways_out = find(&objects, "NetworkPolicy", "t-toolyard-repos")["spec"]["egress"].to_string();
+    assert!(ways_out.contains("9443") && ways_out.contains("4999"), "{ways_out}");
     assert!(!render(&json!({ "research": { "enabled": false } })).unwrap().contains("t-toolyard-research"));
     assert_contains(
         &find(&objects, "HorizontalPodAutoscaler", "t-toolyard-executor").to_string(),

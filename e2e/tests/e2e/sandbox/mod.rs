@@ -3,6 +3,7 @@
 mod archives;
 mod limits;
 mod sleep;
+mod tasks;
 
 use toolyard_e2e::{Server, WORKSPACE_IMAGE, is_on_kubernetes, is_on_vm};
 

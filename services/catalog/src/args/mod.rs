@@ -7,6 +7,7 @@
 mod commands;
 mod files;
 mod jobs;
+mod repos;
 mod web;
 
 use schemars::JsonSchema;
@@ -15,6 +16,7 @@ use serde::Deserialize;
 pub use self::commands::*;
 pub use self::files::*;
 pub use self::jobs::*;
+pub use self::repos::*;
 pub use self::web::*;
 
 /// The largest whole number that JSON carries exactly.

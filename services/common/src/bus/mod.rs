@@ -4,6 +4,7 @@
 //! delays a heartbeat.
 
 mod link;
+mod messages;
 mod serve;
 mod stream;
 
@@ -21,7 +22,7 @@ use toolyard_proto::{MAX_MESSAGE_BYTES, SiteId};
 
 use self::link::Link;
 pub use self::serve::Request;
-use self::stream::Offer;
+pub use self::stream::Offer;
 use crate::settings::{Secret, Settings};
 use crate::telemetry::traces;
 
@@ -78,7 +79,7 @@ impl Role {
     fn realms(&self) -> String {
         match self {
             Role::Service(_) => "*.*".to_owned(),
-            Role::Site(site) => format!("site.{site}"),
+            Role::Site(site) => subjects::realm_of(site),
         }
     }
 }

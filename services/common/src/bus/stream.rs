@@ -81,13 +81,13 @@ impl Streams {
         let puller = reader.clone();
         let chunks = futures::stream::iter(0..).map(move |index| puller.clone().pull(index)).buffered(WINDOW);
         Ok(chunks
-            .and_then(move |chunk| reader.clone().acknowledge(chunk))
+            .inspect_ok(move |_| _ = reader.received.fetch_add(1, Ordering::Relaxed))
             .try_take_while(|chunk| std::future::ready(Ok(!chunk.end)))
             .map_ok(|chunk| chunk.data))
     }
 }
 
-pub(super) struct Offer {
+pub struct Offer {
     subject: String,
     sources: Sources,
     activity: watch::Receiver<()>,
@@ -165,14 +165,15 @@ impl Reader {
         };
         tokio::time::timeout(STALL_LIMIT, attempts).await.unwrap_or(Err(BusError::Lost))
     }
+}
 
-    async fn acknowledge(self: Arc<Self>, chunk: Chunk) -> Result<Chunk, BusError> {
-        self.received.fetch_add(1, Ordering::Relaxed);
-        if chunk.end {
-            let close = Pull { close: true, ..Pull::default() };
-            self.link.publish(self.subject.clone(), close.encode_to_vec().into()).await;
+impl Drop for Reader {
+    fn drop(&mut self) {
+        let (link, subject) = (self.link.clone(), std::mem::take(&mut self.subject));
+        let close = Pull { close: true, ..Pull::default() }.encode_to_vec().into();
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async move { link.publish(subject, close).await });
         }
-        Ok(chunk)
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer};
 
-use super::{Backend, CodeRuns, Language, Profile, parse, read_text};
+use super::{Backend, CodeRuns, Delegation, Harness, Language, Model, Profile, parse, read_text};
 
 pub(super) static SHIPPED: LazyLock<ConfigFile> =
     LazyLock::new(|| toml::from_str(include_str!("shipped.toml")).expect("every test of a profile reads it"));
@@ -26,6 +26,12 @@ pub struct ConfigFile {
     pub code: CodeRuns,
     #[serde(default)]
     pub(super) languages: BTreeMap<String, Language>,
+    #[serde(default)]
+    pub delegation: Delegation,
+    #[serde(default)]
+    pub models: BTreeMap<String, Model>,
+    #[serde(default)]
+    pub(super) harnesses: BTreeMap<String, Harness>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -86,6 +92,7 @@ impl ConfigFile {
         for (name, language) in &self.languages {
             language.check(name).with_context(|| format!("languages.{name}"))?;
         }
+        self.check_delegation()?;
         self.code.check().context("code")
     }
 }

@@ -25,6 +25,8 @@ macro_rules! settings {
             $($($(#[doc = $about])+ pub $field: $type,)+)+
             /// `toolyard.toml`.
             pub file: ConfigFile,
+            /// The variables that its models name.
+            pub provider_keys: std::collections::BTreeMap<String, Secret>,
             /// What to log once there is a log.
             pub warnings: Vec<String>,
         }
@@ -36,7 +38,7 @@ macro_rules! settings {
             /// Parses every setting, so that all mistakes are reported together.
             pub(super) fn read(sources: &mut Sources) -> Option<Self> {
                 $($(let $field = sources.parse($name, $default, $parse);)+)+
-                Some(Self { $($($field: $field?,)+)+ file: ConfigFile::default(), warnings: Vec::new() })
+                Some(Self { $($($field: $field?,)+)+ file: ConfigFile::default(), provider_keys: Default::default(), warnings: Vec::new() })
             }
         }
     };
@@ -50,7 +52,7 @@ settings! {
         /// Holds the token, the host site's workspaces and the private Postgres and NATS. Unset:
         /// `$XDG_DATA_HOME/toolyard`, or `~/.local/share/toolyard`.
         "TOOLYARD_DATA_DIR" = "" => data_dir: PathBuf = data_dir;
-        /// The file of profiles, languages and roles. Unset: `toolyard.toml` in the current folder, if there is one.
+        /// The file of profiles, languages, roles and models. Unset: `toolyard.toml` in the current folder, if there is one.
         "TOOLYARD_CONFIG" = "" => config_path: Option<PathBuf> = optional(path);
         /// Postgres 13 or newer. Toolyard keeps its tables in a schema named `toolyard`. Unset: `serve` runs a
         /// private one.
@@ -344,6 +346,16 @@ settings! {
         /// The size of the cache of pages in Postgres.
         "TOOLYARD_WEB_CACHE_BYTES" = "256mb" => web_cache_bytes: u64 = any_size;
     }
+    "Delegation" {
+        /// Delegations that each replica of the repos service has in hand at once, waiting ones too; and as many checks.
+        "TOOLYARD_REPOS_TASKS" = "64" => repos_tasks: usize = number(1..=1024);
+        /// The endpoint of `ollama` models that name none.
+        "AGENTBOX_OLLAMA_URL" = "http://127.0.0.1:11434" => ollama_url: Url = http_url;
+        /// On the host back end, `repo_path` and `python_env` must be in this folder. Unset: anywhere.
+        "AGENTBOX_REPOS_ROOT" = "" => repos_root: Option<PathBuf> = optional(path);
+        /// Another folder that `python_env` may be in.
+        "AGENTBOX_VENVS" = "" => venvs_root: Option<PathBuf> = optional(path);
+    }
     "Admission (for each executor)" {
         /// Slots for commands and jobs. Unset: four for each core, and at least 8.
         "MCP_EXEC_MAX_CONCURRENT" = "" => slots: Option<u32> = optional(number(1..=4096));
@@ -404,7 +416,8 @@ settings! {
 }
 
 /// Each older name, with the setting that it stands for.
-pub(super) const OLDER_NAMES: &[(&str, &str)] = &[("ENABLE_WINDOWS_HOST_EXEC", "ENABLE_HOST_EXEC")];
+pub(super) const OLDER_NAMES: &[(&str, &str)] =
+    &[("ENABLE_WINDOWS_HOST_EXEC", "ENABLE_HOST_EXEC"), ("AGENTBOX_MCP_TOKEN", "TOOLYARD_TOKEN")];
 
 /// The secrets. Each can also be given as `NAME_FILE`.
 pub(super) const FROM_FILES: &[&str] = &[

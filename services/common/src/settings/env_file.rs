@@ -8,8 +8,15 @@ use anyhow::Result;
 
 use super::{Sources, is_declared, nearest, read_text, unknown};
 
-pub(super) fn read(path: &Path, sources: &mut Sources) -> Result<()> {
-    let Some(text) = read_text(path)? else { return Ok(()) };
+/// A variable that is no setting, though `toolyard.toml` may name it as a key.
+pub(super) struct Stranger {
+    pub name: String,
+    pub value: String,
+    line: usize,
+}
+
+pub(super) fn read(path: &Path, sources: &mut Sources) -> Result<Vec<Stranger>> {
+    let Some(text) = read_text(path)? else { return Ok(Vec::new()) };
     // The lines accepted so far, for `${NAME}` to refer to.
     let mut earlier = String::new();
     let mut defined = BTreeSet::new();
@@ -51,19 +58,17 @@ pub(super) fn read(path: &Path, sources: &mut Sources) -> Result<()> {
             }
             sources.add(name, &value, origin);
         } else {
-            strangers.push(format!("{name} (line {})", index + 1));
+            strangers.push(Stranger { name: name.to_owned(), value, line: index + 1 });
         }
         defined.insert(name);
         earlier = candidate;
     }
-    if !strangers.is_empty() {
-        sources.warnings.push(format!(
-            "{}: not Toolyard settings, and ignored: {}",
-            path.display(),
-            strangers.join(", ")
-        ));
-    }
-    Ok(())
+    Ok(strangers)
+}
+
+pub(super) fn ignoring(path: &Path, strangers: &[Stranger]) -> Option<String> {
+    let names: Vec<_> = strangers.iter().map(|Stranger { name, line, .. }| format!("{name} (line {line})")).collect();
+    (!names.is_empty()).then(|| format!("{}: not Toolyard settings, and ignored: {}", path.display(), names.join(", ")))
 }
 
 fn leading_name(text: &str) -> &str {

@@ -4,6 +4,7 @@
 mod code;
 mod config_file;
 mod declared;
+mod delegation;
 mod env_file;
 mod network;
 mod parse;
@@ -24,6 +25,7 @@ pub use self::code::{CodeRuns, Language};
 pub use self::config_file::{ConfigFile, Role};
 pub use self::declared::Settings;
 use self::declared::{DECLARED, FROM_FILES, OLDER_NAMES, WITHOUT_EFFECT};
+pub use self::delegation::{Delegation, Harness, HarnessOutput, Model, Provider};
 pub use self::network::{Allowed, Network, host_and_port};
 pub use self::parse::span;
 pub use self::pod::Pod;
@@ -68,7 +70,8 @@ impl Settings {
 
     pub fn load_from(environment: &BTreeMap<String, String>, folder: &Path) -> Result<Self> {
         let mut sources = Sources::default();
-        env_file::read(&folder.join(".env"), &mut sources)?;
+        let env_file = folder.join(".env");
+        let mut strangers = env_file::read(&env_file, &mut sources)?;
         for (name, value) in environment {
             if is_declared(name) || WITHOUT_EFFECT.contains(&name.as_str()) || name.starts_with("TOOLYARD_") {
                 sources.add(name, value, "the environment".to_owned());
@@ -95,6 +98,14 @@ impl Settings {
             );
             settings.warnings = sources.warnings;
             settings.file = ConfigFile::load(settings.config_path.as_deref(), folder)?;
+            let key_names = settings.file.models.values().filter_map(|model| model.api_key_env.clone());
+            for name in key_names.flat_map(|name| [format!("{name}_FILE"), name]) {
+                let in_file = strangers.extract_if(.., |stranger| stranger.name == name).last();
+                let value = environment.get(&name).cloned().filter(|value| !value.trim().is_empty());
+                let value = value.or(in_file.map(|stranger| stranger.value)).filter(|value| !value.trim().is_empty());
+                settings.provider_keys.extend(value.map(|value| (name, Secret(value))));
+            }
+            settings.warnings.extend(env_file::ignoring(&env_file, &strangers));
         }
         settings.context("the settings are invalid")
     }
@@ -163,15 +174,14 @@ impl Sources {
 
     fn parse<T>(&mut self, name: &str, default: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
         let older = OLDER_NAMES.iter().find(|(_, current)| *current == name).map(|(older, _)| *older);
+        let is_secret = FROM_FILES.contains(&name) || name.contains("_URL");
         let given = self.values.get_key_value(name).or_else(|| self.values.get_key_value(older?));
         let (name, value, origin) = given.map_or((name, default, "the default"), |(name, (value, origin))| {
             (name.as_str(), value.as_str(), origin.as_str())
         });
         let problem = match parse(value) {
             Ok(parsed) => return Some(parsed),
-            Err(expected) if FROM_FILES.contains(&name) || name.contains("_URL") => {
-                format!("{name} must be {expected}")
-            }
+            Err(expected) if is_secret => format!("{name} must be {expected}"),
             Err(expected) => format!("{name} must be {expected}, not {value:?}"),
         };
         self.errors.push(format!("{origin}: {problem}"));

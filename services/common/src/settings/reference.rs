@@ -13,7 +13,7 @@ pub fn reference_page() -> String {
             let _ = writeln!(page, "| `{}` | {default} | {} |", setting.name, setting.about.trim());
         }
     }
-    page.push_str("\n## Other Devbox settings\n\n");
+    page.push_str("\n## Other settings of Devbox and agentbox\n\n");
     for (older, current) in OLDER_NAMES {
         let _ = writeln!(page, "`{older}` is read as `{current}`.");
     }

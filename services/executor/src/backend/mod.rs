@@ -225,6 +225,9 @@ pub trait Isolation: Send + Sync {
     /// Devbox's fields for the state of a container.
     async fn describe(&self, workspace: &Workspace) -> Result<JsonObject>;
 
+    /// Names the contents of the image that the workspace is running on.
+    async fn image_id(&self, workspace: &Workspace) -> Result<Option<String>>;
+
     /// What this site has, to be checked for orphans.
     async fn inventory(&self) -> Result<Inventory>;
 

@@ -5,6 +5,7 @@ mod authority;
 mod furnish;
 mod keys;
 mod mask;
+mod models;
 mod proxy;
 mod rules;
 mod swap;
@@ -26,16 +27,18 @@ use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 use tokio_util::io::{ReaderStream, StreamReader};
+use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 use toolyard_common::bus::Bus;
 use toolyard_common::settings::{Profile, Settings};
 use toolyard_proto::SiteId;
 use toolyard_proto::subjects::Sites;
 use toolyard_proto::v1::runner_client::RunnerClient;
-use toolyard_proto::v1::{EgressRefusal, Hold, TunnelPiece};
+use toolyard_proto::v1::{EgressRefusal, Hold, TunnelPiece, Workspace};
 
 pub use self::authority::Authority;
 use self::keys::Keys;
+use self::models::Models;
 use self::rules::{Refusal, Rules, Target};
 use crate::link::Link;
 use crate::site::Site;
@@ -94,6 +97,7 @@ pub struct Passage {
     egress: Arc<Egress>,
     rules: Rules,
     pub keys: Keys,
+    models: Option<Models>,
     /// The owner's id and the workspace's name.
     tenant: Mutex<(String, String)>,
     refusals: Mutex<VecDeque<Refused>>,
@@ -110,7 +114,17 @@ struct Refused {
 impl Passage {
     /// With no hold, it has no credentials.
     pub fn new(egress: &Arc<Egress>, profile: &Profile, hold: Option<Hold>) -> Arc<Self> {
+        Self::with(egress, profile, hold, None)
+    }
+
+    /// It has the model gateway, and no credentials.
+    pub fn for_a_job(egress: &Arc<Egress>, profile: &Profile, hold: &Hold) -> Arc<Self> {
+        Self::with(egress, profile, None, Some(Models::new(hold)))
+    }
+
+    fn with(egress: &Arc<Egress>, profile: &Profile, hold: Option<Hold>, models: Option<Models>) -> Arc<Self> {
         Arc::new(Self {
+            models,
             egress: egress.clone(),
             rules: Rules::of(profile),
             keys: Keys::new(egress.clone(), hold),
@@ -118,6 +132,17 @@ impl Passage {
             refusals: Mutex::default(),
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         })
+    }
+
+    pub fn follow(&self, workspace: &Workspace) {
+        self.set_tenant(&workspace.owner, &workspace.name);
+        if workspace.is_cut_off {
+            self.rules.cut_off.cancel();
+        }
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        self.rules.cut_off.is_cancelled()
     }
 
     pub fn set_tenant(&self, owner: &str, workspace: &str) {
@@ -142,7 +167,9 @@ impl Passage {
                     tokio::time::sleep(Duration::from_millis(200)).await;
                     continue;
                 };
-                let served = proxy::serve(passage.clone(), connection, with_keys);
+                // A connection from before the network was cut off may lead out.
+                let cut = if passage.is_cut_off() { CancellationToken::new() } else { passage.rules.cut_off.clone() };
+                let served = cut.run_until_cancelled_owned(proxy::serve(passage.clone(), connection, with_keys));
                 tokio::spawn(closed.clone().run_until_cancelled_owned(async move {
                     let _place = place;
                     tokio::join!(served, carry);

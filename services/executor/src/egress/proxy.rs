@@ -34,12 +34,15 @@ const HELLO_WITHIN: Duration = Duration::from_secs(30);
 const TLS_HANDSHAKE: u8 = 0x16;
 const MAX_HEAD_BYTES: usize = 128 << 10;
 
-type Answer = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
+pub(super) type Answer = Response<UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>>;
 
 pub async fn serve(passage: Arc<Passage>, connection: DuplexStream, with_keys: bool) {
     let ([plain, secure], tunnel) =
         ([false, true].map(|tls| Mutex::new(Upstream::new(tls, None))), parking_lot::Mutex::new(None));
     let answer = async |mut request: Request<Incoming>| {
+        if let Some(models) = passage.models.as_ref().filter(|_| request.uri().authority().is_none()) {
+            return models.relay(&passage.egress, request).await;
+        }
         let (is_tunnel, is_plain) = (request.method() == Method::CONNECT, request.uri().scheme_str() == Some("http"));
         let authority =
             request.uri().authority().filter(|_| is_tunnel || is_plain || request.uri().scheme_str() == Some("https"));
@@ -194,7 +197,7 @@ async fn pass_on(
         secrets.extend(entries_for(&keyring, target).flat_map(|entry| swap(request.headers_mut(), entry)));
     }
     if secrets.is_empty() {
-        return Ok(upstream.send(passage, target, request).await?.map(BodyExt::boxed_unsync));
+        return Ok(upstream.send(passage, target, request).await?.map(|body| body.map_err(Into::into).boxed_unsync()));
     }
     // A secret could not be found in a compressed answer.
     request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
@@ -216,7 +219,7 @@ fn masked(answer: Response<Incoming>, mask: Mask) -> Answer {
             None => (Ok(Frame::data(mask.finish())), None),
         })
     });
-    Response::from_parts(parts, StreamBody::new(pieces).boxed_unsync())
+    Response::from_parts(parts, BodyExt::map_err(StreamBody::new(pieces), Into::into).boxed_unsync())
 }
 
 fn unreached(passage: &Passage, target: &Target, why: Unreached) -> Answer {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 use toolyard_common::http::is_public;
 use toolyard_common::settings::{Host, Network, Profile, host_and_port};
 
@@ -51,7 +52,7 @@ pub enum Refusal {
 impl Refusal {
     pub fn explain(&self, target: &Target) -> String {
         match self {
-            Self::NoNetwork => format!("{target} cannot be reached, as this profile has no network."),
+            Self::NoNetwork => format!("{target} cannot be reached, as this sandbox has no network."),
             Self::NotListed => format!("{target} is not on this profile's allowlist; ask an administrator to add it."),
             Self::NotPublic => {
                 format!("{target} has only private addresses; ask an administrator to add one to allow_private.")
@@ -70,15 +71,21 @@ pub struct Rules {
     profile: Profile,
     /// A look-up takes a thread that the whole executor shares, and cannot be cancelled.
     lookups: Arc<Semaphore>,
+    /// Once this is cancelled there is no network.
+    pub cut_off: CancellationToken,
 }
 
 impl Rules {
     pub fn of(profile: &Profile) -> Self {
-        Self { profile: profile.clone(), lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
+        Self {
+            profile: profile.clone(),
+            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+            cut_off: CancellationToken::new(),
+        }
     }
 
     pub fn network(&self) -> Network {
-        self.profile.network()
+        if self.cut_off.is_cancelled() { Network::None } else { self.profile.network() }
     }
 
     pub async fn connect(&self, target: &Target) -> Result<TcpStream, Unreached> {

@@ -213,7 +213,8 @@ impl Workspace {
             passage.furnish(&mut config, !is_read_only);
             let sandbox = config.sandbox.get_or_insert_default();
             sandbox.read_only = is_read_only.then(|| isolation.read_only_confinement());
-            sandbox.has_set_up_script = runtime.profile.setup.is_some();
+            // One that has lost its network could not run the script again.
+            sandbox.has_set_up_script = runtime.profile.setup.is_some() && !passage.is_cut_off();
             sandbox.sleep_when_alone_ms = millis(self.sleep_after);
         }
         Ok(config)

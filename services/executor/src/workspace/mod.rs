@@ -75,10 +75,11 @@ impl Workspace {
     pub fn new(worker: &Worker, facts: v1::Workspace) -> Result<Self, InvalidId> {
         let (hold, runtime) = (facts.hold.clone().unwrap_or_default(), worker.backends.runtime(&facts));
         let sandboxed = runtime.as_ref().filter(|runtime| runtime.backend.isolation().is_some());
-        let passage = sandboxed
-            .zip(worker.egress.as_ref())
-            .map(|(runtime, egress)| Passage::new(egress, &runtime.profile, Some(hold.clone())));
-        passage.iter().for_each(|passage| passage.set_tenant(&facts.owner, &facts.name));
+        let passage = sandboxed.zip(worker.egress.as_ref()).map(|(runtime, egress)| match facts.is_a_jobs {
+            true => Passage::for_a_job(egress, &runtime.profile, &hold),
+            false => Passage::new(egress, &runtime.profile, Some(hold.clone())),
+        });
+        passage.iter().for_each(|passage| passage.follow(&facts));
         let slowdown =
             if sandboxed.is_some_and(|runtime| runtime.profile.vm.emulation) { EMULATION_SLOWDOWN } else { 1 };
         Ok(Self {
@@ -107,7 +108,7 @@ impl Workspace {
     }
 
     pub fn update(&self, newer: v1::Workspace) {
-        self.passage.iter().for_each(|passage| passage.set_tenant(&newer.owner, &newer.name));
+        self.passage.iter().for_each(|passage| passage.follow(&newer));
         if let Ok(owner) = newer.owner.parse() {
             *self.latest.write() = (owner, newer);
             self.main.open_link().filter(|link| self.is_of_last_owner(link)).inspect(|link| link.closed.cancel());
@@ -166,7 +167,8 @@ impl Workspace {
     pub fn runtime(&self) -> Result<&Runtime, Failure> {
         let missing =
             || self.unavailable(&format!("its profile {:?} is not in this worker's toolyard.toml", self.facts.profile));
-        self.runtime.as_ref().ok_or_else(missing)
+        let may_run = |runtime: &&Runtime| !self.facts.is_a_jobs || runtime.backend.isolation().is_some();
+        self.runtime.as_ref().filter(may_run).ok_or_else(missing)
     }
 
     pub fn fenced(&self) -> Fenced {

@@ -8,7 +8,7 @@ use rmcp::model::*;
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use tokio::time::{Instant, sleep};
-use toolyard_catalog::{Envelope, Route, Toolset, code_result, command};
+use toolyard_catalog::{Envelope, Route, Toolset, code_result, command, repos_result};
 use toolyard_common::VERSION;
 use toolyard_common::telemetry::traces::Span;
 use toolyard_proto::CallId;
@@ -74,9 +74,11 @@ impl ServerHandler for Handler {
         let is_default_list = visit.toolset.is_none() && self.service.settings.toolsets.is_empty();
         let lists_code = !is_default_list || self.service.may_run_code().await;
         let lists_web = self.service.settings.research || toolsets.contains(&Toolset::All);
+        let lists_delegation = !is_default_list || !self.service.settings.file.models.is_empty();
         let listed = self.service.catalog.definitions().iter().filter(|definition| {
             (lists_code || definition.tool.route != Route::Sandbox)
                 && (lists_web || definition.tool.route != Route::Research)
+                && (lists_delegation || definition.tool.route != Route::Repos)
                 && visit.caller.scopes.covers(definition.tool.scope)
                 && toolsets.iter().any(|toolset| definition.is_in(*toolset))
         });
@@ -126,6 +128,7 @@ impl ServerHandler for Handler {
         }
         let envelope = match definition.tool.route {
             Route::Sandbox => code_result::envelope(reply),
+            Route::Repos => repos_result::envelope(reply),
             _ => reply.into_envelope(definition.tool.is_compact()),
         };
         Ok(tool_result(envelope).into())

@@ -178,10 +178,12 @@ impl Store {
 
     /// A job that holds no lease ends here and now with `outcome`. One that does has to be confirmed.
     pub async fn request_cancel(&self, owner: OwnerId, id: &JobId, outcome: &Outcome) -> sqlx::Result<()> {
-        let sql = "UPDATE jobs SET cancel_requested = true,
-                       status = CASE WHEN lease_until_ms IS NULL THEN 'cancelled' ELSE 'cancel_requested' END,
-                       outcome = CASE WHEN lease_until_ms IS NULL THEN $3 END,
-                       completed_at = CASE WHEN lease_until_ms IS NULL THEN now() END
+        // One that has a sandbox has work in it, which only its service can save.
+        let sql = "UPDATE jobs SET cancel_requested = true, (status, outcome, completed_at) = (
+                       SELECT CASE WHEN ends THEN 'cancelled' WHEN lease_until_ms IS NULL THEN status ELSE 'cancel_requested' END,
+                           CASE WHEN ends THEN $3 END, CASE WHEN ends THEN now() END
+                       FROM (SELECT lease_until_ms IS NULL
+                           AND NOT EXISTS (SELECT FROM workspaces WHERE job = seq AND deleted_at IS NULL) AS ends) now)
                    WHERE owner = $1 AND id = $2 AND completed_at IS NULL";
         sqlx::query(sql).bind(owner).bind(id).bind(outcome.encode_to_vec()).execute(&self.pool).await?;
         Ok(())

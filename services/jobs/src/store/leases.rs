@@ -220,7 +220,8 @@ impl Store {
     /// set for those that have ended.
     pub async fn expire_leases(&self, outcome: &Outcome) -> sqlx::Result<Vec<(OwnerId, JobId, bool)>> {
         let sql = "WITH lost AS (
-                       SELECT seq, sort = 'command' OR cancel_requested AS ends FROM jobs
+                       SELECT seq, sort = 'command' OR (cancel_requested
+                           AND NOT EXISTS (SELECT FROM workspaces WHERE job = seq AND deleted_at IS NULL)) AS ends FROM jobs
                        WHERE completed_at IS NULL AND lease_until_ms < (SELECT now_ms FROM lease_clock)
                        LIMIT $2 FOR NO KEY UPDATE SKIP LOCKED)
                    UPDATE jobs SET lease_until_ms = NULL, epoch = epoch + 1,

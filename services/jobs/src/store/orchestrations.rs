@@ -23,7 +23,8 @@ impl Store {
                        SELECT seq, status, count(*) FILTER (WHERE status <> 'queued') OVER (PARTITION BY owner) AS running
                        FROM jobs WHERE completed_at IS NULL AND sort = 'orchestration' AND kind = $1
                    )
-                   UPDATE jobs SET status = 'running', epoch = next_epoch(epoch), started_at = coalesce(started_at, now()),
+                   UPDATE jobs SET status = CASE WHEN cancel_requested THEN 'cancel_requested' ELSE 'running' END,
+                       epoch = next_epoch(epoch), started_at = coalesce(started_at, now()),
                        heartbeat_at = now(), lease_until_ms = (SELECT now_ms FROM lease_clock) + $2
                    WHERE seq = (
                        SELECT seq FROM open JOIN jobs j USING (seq) WHERE j.status = 'queued' AND (running = 0 OR NOT $3)
@@ -70,6 +71,11 @@ impl Store {
         let job: Option<Reported> =
             update.bind(report.release).bind(sql_millis(lease)).fetch_optional(&self.pool).await?;
         Ok(job.map(|job| progress(job.status, &job.log)))
+    }
+
+    pub async fn is_leased(&self, lease: &Lease) -> sqlx::Result<bool> {
+        let sql = "SELECT EXISTS (SELECT FROM jobs WHERE seq = $1 AND epoch = $2 AND lease_until_ms IS NOT NULL)";
+        sqlx::query_scalar(sql).bind(lease.job).bind(lease.epoch.cast_signed()).fetch_one(&self.pool).await
     }
 
     pub async fn spec(&self, job: i64) -> sqlx::Result<Option<Vec<u8>>> {

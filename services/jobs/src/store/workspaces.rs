@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use prost::Message;
-use toolyard_proto::v1::{Census, Hold, Outcome, Workspace, WorkspaceReport};
+use toolyard_proto::v1::{Census, Hold, Outcome, Placement, Workspace, WorkspaceReport};
 use toolyard_proto::{ExecutorId, OwnerId, SiteId, WorkspaceId};
 
 use super::{ExecutorRow, Store, comparable, decode};
@@ -19,6 +19,8 @@ pub struct WorkspaceRow {
     pub epoch: i64,
     folder: String,
     has_storage: bool,
+    job: Option<i64>,
+    cut_off: bool,
     pub owner_name: String,
     pub readers: Vec<String>,
     pub writers: Vec<String>,
@@ -36,7 +38,7 @@ macro_rules! select_workspaces {
     ($condition:literal) => {
         concat!(
             "SELECT id, owner, host_seat, name, profile, site, executor, epoch, description, last_used_at, report,
-                    folder, has_storage, owner_name, readers, writers,
+                    folder, has_storage, job, cut_off, owner_name, readers, writers,
                     greatest(extract(epoch FROM now() - last_used_at), 0)::bigint AS idle_seconds,
                     (SELECT draining FROM sites WHERE sites.id = site) AS draining,
                     (SELECT main_folder FROM sites WHERE sites.id = site) AS main_folder
@@ -60,9 +62,15 @@ impl WorkspaceRow {
             host_seat: self.host_seat,
             folder: self.folder.clone(),
             has_storage: self.has_storage,
+            is_a_jobs: self.job.is_some(),
+            is_cut_off: self.cut_off,
             readers: self.readers.clone(),
             writers: self.writers.clone(),
         }
+    }
+
+    pub fn placement(&self) -> Placement {
+        Placement { site: self.site.to_string(), executor: self.executor.to_string(), workspace: Some(self.message()) }
     }
 
     /// What `caller` calls it.
@@ -77,6 +85,8 @@ pub struct NewWorkspace<'a> {
     pub name: &'a str,
     pub profile: &'a str,
     pub executor: &'a ExecutorRow,
+    /// The orchestration that it goes with.
+    pub job: Option<i64>,
 }
 
 impl Store {
@@ -99,8 +109,27 @@ impl Store {
 
     /// One owner's named workspaces, or everyone's, the last used first.
     pub async fn named_workspaces(&self, owner: Option<OwnerId>) -> sqlx::Result<Vec<WorkspaceRow>> {
-        let sql = select_workspaces!("NOT host_seat AND owner = coalesce($1, owner) ORDER BY last_used_at DESC, name");
+        let sql = select_workspaces!(
+            "NOT host_seat AND job IS NULL AND owner = coalesce($1, owner) ORDER BY last_used_at DESC, name"
+        );
         sqlx::query_as(sql).bind(owner).fetch_all(&self.pool).await
+    }
+
+    pub async fn sandbox_of(&self, job: i64) -> sqlx::Result<Option<WorkspaceRow>> {
+        sqlx::query_as(select_workspaces!("job = $1")).bind(job).fetch_optional(&self.pool).await
+    }
+
+    /// Those whose jobs have ended.
+    pub async fn abandoned_sandboxes(&self) -> sqlx::Result<Vec<WorkspaceRow>> {
+        let sql = select_workspaces!(
+            "job IS NOT NULL AND NOT EXISTS (SELECT FROM jobs WHERE seq = job AND completed_at IS NULL) LIMIT 16"
+        );
+        sqlx::query_as(sql).fetch_all(&self.pool).await
+    }
+
+    pub async fn cut_off(&self, job: i64) -> sqlx::Result<()> {
+        let sql = "UPDATE workspaces SET cut_off = true WHERE job = $1 AND deleted_at IS NULL";
+        sqlx::query(sql).bind(job).execute(&self.pool).await.map(drop)
     }
 
     /// With its host seats.
@@ -160,11 +189,17 @@ impl Store {
 
     /// Returns the existing one if the name is taken.
     pub async fn create_workspace(&self, new: NewWorkspace<'_>) -> sqlx::Result<WorkspaceRow> {
-        let sql = "INSERT INTO workspaces (id, owner, host_seat, name, profile, site, executor, epoch, folder)
-                   VALUES ($1, $2, $3, $4, $5, $6, $7, next_epoch(0), $4 || '-' || right($1::text, 12))
+        let sql = "INSERT INTO workspaces (id, owner, host_seat, name, profile, site, executor, epoch, folder, job)
+                   VALUES ($1, $2, $3, $4, $5, $6, $7, next_epoch(0), $4 || '-' || right($1::text, 12), $8)
                    ON CONFLICT DO NOTHING";
         let insert = sqlx::query(sql).bind(WorkspaceId::random()).bind(new.owner).bind(new.host_seat).bind(new.name);
-        insert.bind(new.profile).bind(&new.executor.site).bind(new.executor.id).execute(&self.pool).await?;
+        insert
+            .bind(new.profile)
+            .bind(&new.executor.site)
+            .bind(new.executor.id)
+            .bind(new.job)
+            .execute(&self.pool)
+            .await?;
         self.workspace(new.owner, new.host_seat, new.name).await?.ok_or(sqlx::Error::RowNotFound)
     }
 

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use toolyard_catalog::{Code, Failure, excerpt};
 use toolyard_proto::v1::{CommandSpec, Confinement, RunnerConfig};
 
-use super::environment::{Environment, LoginEnvironment};
+use super::environment::{Environment, LoginEnvironment, Variables};
 use super::processes::{Processes, Started};
 use crate::files::Place;
 use crate::sys;
@@ -52,7 +52,8 @@ impl Launcher {
         &self,
         spec: &CommandSpec,
         config: &RunnerConfig,
-        environment: &Environment,
+        variables: &Variables,
+        has_input: bool,
     ) -> Result<Launched, Failure> {
         let as_root = needs_root(spec);
         if !as_root {
@@ -60,13 +61,13 @@ impl Launcher {
         }
         let folder = Place::new(config, &spec.working_dir)?.folder()?;
         let name = if spec.program.is_empty() { &config.shell } else { &spec.program };
-        let mut command = Command::new(find_program(name, environment, &folder)?);
+        let mut command = Command::new(find_program(name, variables, &folder)?);
         if spec.program.is_empty() {
             // `--` keeps a line that begins with a dash from being read as the shell's own options.
             command.arg("-c").args(spec.shell_line.starts_with(['-', '+']).then_some("--")).arg(&spec.shell_line);
         }
-        command.args(&spec.args).env_clear().envs(&environment.variables).env("PWD", &folder).current_dir(&folder);
-        command.stdin(if spec.input.is_empty() { Stdio::null() } else { Stdio::piped() });
+        command.args(&spec.args).env_clear().envs(variables).env("PWD", &folder).current_dir(&folder);
+        command.stdin(if has_input { Stdio::piped() } else { Stdio::null() });
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let not_started = |error: io::Error| {
             let advice = match error.kind() {
@@ -126,11 +127,11 @@ fn check_user(wanted: &str, config: &RunnerConfig) -> Result<(), Failure> {
     Err(Failure::new(Code::UserNotAvailable, message))
 }
 
-fn find_program(name: &str, environment: &Environment, folder: &Path) -> Result<PathBuf, Failure> {
+fn find_program(name: &str, variables: &Variables, folder: &Path) -> Result<PathBuf, Failure> {
     if Path::new(name).is_absolute() {
         return Ok(name.into());
     }
-    which::which_in(name, environment.variables.get(OsStr::new("PATH")), folder).map_err(|_| {
+    which::which_in(name, variables.get(OsStr::new("PATH")), folder).map_err(|_| {
         Failure::new(Code::LaunchFailed, format!("{name} is not on the workspace's PATH. Install it first."))
     })
 }

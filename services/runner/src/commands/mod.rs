@@ -4,6 +4,7 @@ mod environment;
 mod execution;
 mod launch;
 mod log;
+mod pipe;
 mod processes;
 mod supervise;
 

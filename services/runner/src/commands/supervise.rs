@@ -44,7 +44,7 @@ pub async fn supervise(
     let memory = &launcher.processes.memory;
     let kills_before = memory.kills();
     let Launched { started: Started { mut child, kin, exit }, confinement, scratch: _scratch } =
-        match launcher.launch(&spec, config, &environment) {
+        match launcher.launch(&spec, config, &environment.variables, !spec.input.is_empty()) {
             Ok(launched) => launched,
             Err(failure) => return failure.outcome(Ending::NotStarted),
         };

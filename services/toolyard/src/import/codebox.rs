@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value as Json;
 use toml::{Table, Value};
+
+use super::{Converted, read_yaml};
 
 /// Toolyard has these without being told. Codebox has only those that its file lists.
 const SHIPPED_LANGUAGES: [&str; 4] = ["python", "nodejs", "go", "cpp"];
@@ -50,12 +52,8 @@ struct Language {
     run_cmd: Option<String>,
 }
 
-/// The tables, and notes for the operator.
-pub fn convert(yaml: &str) -> Result<(Table, Vec<String>)> {
-    // Only the first line: the rest quotes the file, which may hold a secret.
-    let unreadable = |error: serde_saphyr::Error| anyhow!("{}", error.to_string().lines().next().unwrap_or_default());
-    let (config, all): (Config, Unknown) =
-        (serde_saphyr::from_str(yaml).map_err(unreadable)?, serde_saphyr::from_str(yaml).map_err(unreadable)?);
+pub fn convert(yaml: &str) -> Converted {
+    let (config, all): (Config, Unknown) = (read_yaml(yaml)?, read_yaml(yaml)?);
     ensure!(
         config.sandbox.is_some() || config.languages.is_some(),
         "it has neither `sandbox` nor `languages`, so it is not Codebox's"

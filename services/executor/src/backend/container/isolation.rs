@@ -102,6 +102,11 @@ impl Isolation for Containers {
         Ok(())
     }
 
+    async fn image_id(&self, workspace: &Workspace) -> Result<Option<String>> {
+        let container = self.engine().await?.inspect(&self.layout(workspace).container(&Purpose::Main)).await?;
+        Ok(container.and_then(|container| container.image))
+    }
+
     async fn describe(&self, workspace: &Workspace) -> Result<JsonObject> {
         let name = self.layout(workspace).container(&Purpose::Main);
         let container = self.engine().await?.inspect(&name).await?;

@@ -129,6 +129,11 @@ impl Isolation for Pods {
         Ok(())
     }
 
+    async fn image_id(&self, workspace: &Workspace) -> Result<Option<String>> {
+        let status = self.pod(&name_of(id_of(workspace))).await?.and_then(|pod| pod.status?.container_statuses);
+        Ok(status.into_iter().flatten().next().map(|container| container.image_id))
+    }
+
     async fn describe(&self, workspace: &Workspace) -> Result<JsonObject> {
         let name = name_of(id_of(workspace));
         let (pod, storage) = tokio::try_join!(self.pod(&name), Storage::of(&self.cluster, workspace))?;

@@ -142,6 +142,11 @@ impl Isolation for Vms {
         Ok(())
     }
 
+    async fn image_id(&self, workspace: &Workspace) -> Result<Option<String>> {
+        let record = self.home(workspace).map(|machine| machine.record()).transpose()?.flatten();
+        Ok(record.map(|record| record.image))
+    }
+
     async fn describe(&self, workspace: &Workspace) -> Result<JsonObject> {
         let (machine, notes) = (self.home(workspace), self.notes(workspace));
         let record = machine.as_ref().map(|machine| machine.record()).transpose()?.flatten();

@@ -1,0 +1,240 @@
+//! Authoritative git: a bare repository on this service's disk, which no sandbox ever sees. It is made from the
+//! caller's repository when it is needed, and only file contents from a sandbox are ever added to it.
+
+mod changes;
+mod seal;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::Command;
+use toolyard_catalog::{Code, Failure, text};
+use toolyard_common::data_dir;
+use toolyard_common::settings::Settings;
+
+pub use self::seal::{AUTHOR_EMAIL, Sealed, Sealing};
+use crate::workspace::{Input, Step, Workspace, disk_failure};
+
+/// Both a pack and a diff can be made to expand without end.
+const LIMITS: &str = "ulimit -d 4194304; ulimit -t 1800; exec git \"$@\"";
+
+const MAX_LISTING_BYTES: u64 = 256 << 20;
+const MAX_SHALLOW_BYTES: u64 = 64 << 10;
+
+/// A folder that is removed with its task, and by the next replica on this disk if its own is killed.
+pub struct Scratch {
+    folder: TempDir,
+    _lock: File,
+}
+
+impl Scratch {
+    pub fn new(settings: &Settings) -> Result<Self, Failure> {
+        let make = || {
+            data_dir::create(&scratch_root(settings)).map_err(std::io::Error::other)?;
+            let folder = TempDir::new_in(scratch_root(settings))?;
+            let lock = File::open(folder.path())?;
+            lock.lock().map(|()| Self { folder, _lock: lock })
+        };
+        make().map_err(disk_failure)
+    }
+
+    pub fn join(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+}
+
+fn scratch_root(settings: &Settings) -> PathBuf {
+    settings.data_dir.join("repos")
+}
+
+pub async fn remove_abandoned(settings: &Settings) {
+    let root = scratch_root(settings);
+    let is_abandoned = |path: &Path| {
+        let folder = File::open(path).ok()?;
+        // A new one is not locked yet.
+        let age = folder.metadata().ok()?.modified().ok()?.elapsed().ok()?;
+        Some(age > Duration::from_mins(1) && folder.try_lock().is_ok())
+    };
+    let remove = move || {
+        let folders = std::fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
+        folders.filter(|path| is_abandoned(path) == Some(true)).for_each(|path| drop(std::fs::remove_dir_all(path)));
+    };
+    let _ = tokio::task::spawn_blocking(remove).await;
+}
+
+/// One commit of a caller's repository.
+pub struct Source {
+    scratch: Scratch,
+    pub commit: String,
+    /// The commits whose parents are left out, with spaces between them.
+    pub shallow: String,
+    pub pack: PathBuf,
+}
+
+/// What a checkout does not have as the caller has it.
+#[derive(Default)]
+pub struct Absent {
+    pub submodules: Vec<Vec<u8>>,
+    pub uses_lfs: bool,
+}
+
+impl Source {
+    pub async fn fetch(
+        from: &Workspace<'_>,
+        repository: &str,
+        commit: &str,
+        with_history: bool,
+    ) -> Result<Self, Failure> {
+        let settings = &from.service.settings;
+        let (scratch, max_bytes) = (Scratch::new(settings)?, settings.file.delegation.max_source());
+        let (sent, pack) = (scratch.join("sent"), scratch.join("source.pack"));
+        let args = [repository, commit, if with_history { "history" } else { "" }];
+        let step = Step::new("reading the repository", include_str!("../../scripts/send.sh"), &args);
+        let too_large = || {
+            let message = format!("The repository is over the limit of {max_bytes} bytes (delegation.max_source).");
+            Failure::new(Code::LimitExceeded, message)
+        };
+        if from.download(step, &sent, max_bytes).await?.is_cut {
+            return Err(too_large());
+        }
+        let split = async {
+            let (mut sent, mut shallow) =
+                (BufReader::with_capacity(1 << 20, tokio::fs::File::open(&sent).await?), String::new());
+            (&mut sent).take(MAX_SHALLOW_BYTES).read_line(&mut shallow).await?;
+            tokio::io::copy_buf(&mut sent, &mut tokio::fs::File::create(&pack).await?).await.map(|_| shallow)
+        };
+        let shallow = split.await.map_err(disk_failure)?;
+        let _ = tokio::fs::remove_file(sent).await;
+        let shallow = shallow.strip_suffix('\n').ok_or_else(too_large)?.trim().to_owned();
+        Ok(Self { scratch, commit: commit.to_owned(), shallow, pack })
+    }
+
+    pub fn object_format(&self) -> &'static str {
+        if self.commit.len() == 64 { "sha256" } else { "sha1" }
+    }
+
+    /// Makes the repository, which the other methods need.
+    pub async fn unpack(&self) -> Result<Absent, Failure> {
+        self.git(&["init", "--quiet", "--bare", "--template=", "--object-format", self.object_format()], b"").await?;
+        let place = async {
+            tokio::fs::write(self.scratch.join("git/shallow"), format!("{}\n", self.commit)).await?;
+            tokio::fs::hard_link(&self.pack, self.scratch.join("git/objects/pack/pack-source.pack")).await
+        };
+        place.await.map_err(disk_failure)?;
+        self.git(&["index-pack", "git/objects/pack/pack-source.pack"], b"").await?;
+        let (listing, mut absent) = (self.git(&["ls-tree", "-r", "-z", &self.commit], b"").await?, Absent::default());
+        let mut attributes = Vec::new();
+        for entry in listing.split(|byte| *byte == 0) {
+            let Some((about, path)) = split_once(entry, b'\t') else { continue };
+            if about.starts_with(b"160000") {
+                absent.submodules.push(path.to_owned());
+            } else if path.ends_with(b".gitattributes") {
+                attributes.extend(about.rsplit(|byte| *byte == b' ').next().unwrap_or_default().iter().chain(b"\n"));
+            }
+        }
+        if !attributes.is_empty() {
+            let rules = self.git(&["cat-file", "--batch"], &attributes).await?;
+            absent.uses_lfs = String::from_utf8_lossy(&rules).contains("filter=lfs");
+        }
+        Ok(absent)
+    }
+
+    /// Adds the branch to the caller's repository, and changes nothing else there.
+    pub async fn deliver(
+        &self,
+        to: &Workspace<'_>,
+        repository: &str,
+        branch: &str,
+        commit: &str,
+    ) -> Result<(), Failure> {
+        let revisions = format!("{commit}\n^{}\n", self.commit);
+        let name =
+            self.line(&["pack-objects", "--quiet", "--revs", "--window=0", "sealed"], revisions.as_bytes()).await?;
+        let pack = self.scratch.join(&format!("sealed-{name}.pack"));
+        let step =
+            Step::new("storing the branch", include_str!("../../scripts/deliver.sh"), &[repository, branch, commit]);
+        to.printed(Step { input: Input::File(&pack), ..step }).await.map(drop)
+    }
+
+    /// No variable of this process, and so no provider's key, reaches it.
+    fn command(&self, args: &[&str]) -> Command {
+        let mut command = Command::new("/bin/sh");
+        command.args([
+            "-c",
+            LIMITS,
+            "git",
+            "-c",
+            "core.protectHFS",
+            "-c",
+            "core.fsync=none",
+            "-c",
+            "core.quotePath=false",
+        ]);
+        command.args(args).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command
+            .env("GIT_DIR", self.scratch.join("git"))
+            .env("GIT_CONFIG_NOSYSTEM", "1")
+            .current_dir(self.scratch.join(""));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        command
+    }
+
+    async fn git(&self, args: &[&str], input: &[u8]) -> Result<Vec<u8>, Failure> {
+        match run(&mut self.command(args), input, MAX_LISTING_BYTES).await? {
+            Printed { is_cut: true, .. } => {
+                Err(Failure::new(Code::LimitExceeded, "The repository has too many files."))
+            }
+            printed => Ok(printed.stdout),
+        }
+    }
+
+    async fn line(&self, args: &[&str], input: &[u8]) -> Result<String, Failure> {
+        Ok(String::from_utf8_lossy(&self.git(args, input).await?).trim().to_owned())
+    }
+}
+
+struct Printed {
+    stdout: Vec<u8>,
+    stderr: String,
+    /// The command was ended there.
+    is_cut: bool,
+}
+
+async fn run(command: &mut Command, input: &[u8], max_bytes: u64) -> Result<Printed, Failure> {
+    let failed = |said: &str| {
+        Failure::new(Code::GitFailed, format!("git failed in the repos service: {}", text::suffix(said.trim(), 1000)))
+    };
+    let mut child = command.spawn().map_err(|error| failed(&error.to_string()))?;
+    let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let (mut printed, mut said) = (Vec::new(), Vec::new());
+    let feed = async { stdin?.write_all(input).await.ok() };
+    // Closing the pipe at the limit ends git.
+    let read = async { stdout?.take(max_bytes + 1).read_to_end(&mut printed).await.ok() };
+    let listen = async {
+        let mut stderr = stderr?;
+        (&mut stderr).take(1 << 20).read_to_end(&mut said).await.ok()?;
+        tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await.ok()
+    };
+    tokio::join!(feed, read, listen);
+    let (is_cut, stderr) = (printed.len() as u64 > max_bytes, String::from_utf8_lossy(&said).into_owned());
+    if !child.wait().await.is_ok_and(|status| status.success() || is_cut) {
+        return Err(failed(&stderr));
+    }
+    Ok(Printed { stdout: printed, stderr, is_cut })
+}
+
+fn split_once(bytes: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {
+    bytes.iter().position(|byte| *byte == separator).map(|at| (&bytes[..at], &bytes[at + 1..]))
+}
+
+/// The first few, for a note.
+pub fn listed(paths: &[impl AsRef<[u8]>]) -> String {
+    let shown =
+        paths.iter().take(10).map(|path| toolyard_catalog::excerpt(&String::from_utf8_lossy(path.as_ref()), 200));
+    let more = paths.len().checked_sub(10).filter(|more| *more > 0).map(|more| format!("and {more} more"));
+    shown.map(|path| format!("{path:?}")).chain(more).collect::<Vec<_>>().join(", ")
+}
