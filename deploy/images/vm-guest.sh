@@ -9,6 +9,9 @@ export PATH="$HOME/.local/bin:$PATH"
 export NPM_CONFIG_PREFIX="$HOME/.local"
 export PIP_BREAK_SYSTEM_PACKAGES=1
 END
+# Each boot's first command waits for a login shell, and an emulator is slow to start a program that is new to it.
+# shellcheck disable=SC2016
+sed -i 's|"$(id -u)"|"${EUID:-$(id -u)}"|; s|$(run-parts --list .* /etc/profile.d)|/etc/profile.d/*.sh|' /etc/profile
 useradd --uid 1000 --user-group --home-dir /home/dev --no-create-home --shell /bin/bash dev
 echo workspace > /etc/hostname
 printf '127.0.0.1 localhost workspace sandbox\n::1 localhost\n' > /etc/hosts
