@@ -49,6 +49,8 @@ CREATE TABLE model_requests (
     output      bigint NOT NULL DEFAULT 0,
     -- The provider has not given its final count.
     estimated   boolean NOT NULL DEFAULT true,
+    -- Against the budgets. An agent that hangs up before the count must gain nothing by it.
+    charged     bigint GENERATED ALWAYS AS (greatest(input + output, CASE WHEN estimated THEN reserved END)) STORED,
     error       text,
     created_at  timestamptz NOT NULL DEFAULT now()
 );
@@ -75,10 +77,10 @@ BEGIN
     END IF;
     model := asker.model;
     PERFORM set_config('synchronous_commit', 'off', true), pg_advisory_xact_lock(9001, hashtext(asker.owner::text));
-    SELECT asker.budget - coalesce(sum(input + output) FILTER (WHERE held_until > now() IS NOT TRUE), 0) AS unspent,
+    SELECT asker.budget - coalesce(sum(charged) FILTER (WHERE held_until > now() IS NOT TRUE), 0) AS unspent,
            coalesce(sum(reserved) FILTER (WHERE held_until > now()), 0) AS held
         INTO of_task FROM model_requests WHERE task = asker.id;
-    SELECT daily_budget - coalesce(sum(input + output) FILTER (WHERE held_until > now() IS NOT TRUE), 0) AS unspent,
+    SELECT daily_budget - coalesce(sum(charged) FILTER (WHERE held_until > now() IS NOT TRUE), 0) AS unspent,
            coalesce(sum(reserved) FILTER (WHERE held_until > now()), 0) AS held
         INTO of_owner FROM model_requests WHERE owner = asker.owner AND created_at > now() - interval '1 day';
     room := least(of_task.unspent - of_task.held, of_owner.unspent - of_owner.held) - most_input;

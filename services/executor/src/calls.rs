@@ -12,6 +12,7 @@ use toolyard_common::telemetry;
 use toolyard_proto::v1::{Fault, ToolCall, ToolResult};
 use tracing::Instrument;
 
+use crate::json::{MAX_JSON_VALUES, count_values};
 use crate::link::{Link, in_time, traced};
 use crate::workspace::{Dock, Setback, Workspace, not_held, oversized};
 use crate::{Worker, code, foreground, github, lifecycle, status};
@@ -21,9 +22,6 @@ pub const WAIT_FOR_A_START: Duration = Duration::from_secs(20);
 
 /// Bounds a file tool where the detach time does not.
 const LONGEST_FILE_CALL: Duration = Duration::from_hours(1);
-
-/// The longest listing has fewer.
-const MAX_VALUES_IN_A_RESULT: usize = 500_000;
 
 /// A cancel can overtake its call, whose body may still be streaming in.
 const KEEP_AN_EARLY_CANCEL: Duration = Duration::from_secs(60);
@@ -189,28 +187,10 @@ async fn forward(worker: &Worker, workspace: &Workspace, call: &ToolCall) -> Res
         in_time(may_take, traced("file tool", call, async |request| client.call(request).await)).await
     };
     let result: ToolResult = send_once(workspace, &workspace.main, send).await?;
-    if count_values(&result.data) > MAX_VALUES_IN_A_RESULT {
+    if count_values(&result.data) > MAX_JSON_VALUES {
         return Err(oversized().into());
     }
     Ok(result)
-}
-
-/// About how many values some JSON has. Each costs its reader tens of bytes, however short it is.
-fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut rest) = (0, json);
-    loop {
-        let outside = memchr::memchr(b'"', rest).unwrap_or(rest.len());
-        count += rest[..outside].iter().filter(|byte| b",[{".contains(byte)).count();
-        rest = rest.get(outside + 1..).unwrap_or_default();
-        loop {
-            let Some(end) = memchr::memchr2(b'"', b'\\', rest) else { return count };
-            let is_escape = rest[end] == b'\\';
-            rest = rest.get(end + 1 + usize::from(is_escape)..).unwrap_or_default();
-            if !is_escape {
-                break;
-            }
-        }
-    }
 }
 
 /// Sends a request to the runner, and again only if the runner has said that it did nothing.

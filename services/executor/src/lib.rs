@@ -10,6 +10,7 @@ mod egress;
 mod follow;
 mod foreground;
 mod github;
+mod json;
 mod lifecycle;
 mod link;
 mod metrics;

@@ -27,6 +27,5 @@ mkdir -p "$own/objects"
 if [ -n "$3" ]; then
   cp -R .git/objects/pack "$own/objects/"
   cp -p .git/index "$own/index"
-  touch "$own/checked-out"
 fi
 printf %s "$folder"

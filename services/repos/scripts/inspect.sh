@@ -37,7 +37,8 @@ cd "$folder" || exit
 top=$(git rev-parse --show-toplevel 2> /dev/null || git rev-parse --absolute-git-dir 2> /dev/null) ||
   refuse NOT_A_REPOSITORY "$1 is in no repository that git accepts: $(git rev-parse --git-dir 2>&1 | head -n 1)"
 check_allowed "$top" "The repository of $1"
-check_allowed "$(resolved "$(git rev-parse --git-common-dir)")" "The main repository of $1"
+common=$(resolved "$(git rev-parse --git-common-dir)")
+check_allowed "$common" "The main repository of $1"
 if [ -n "$environment" ] && is_within "$top" "$environment"; then
   refuse INVALID_PYTHON_ENV "python_env $3 contains the repository. Make the environment in a folder of its own."
 fi
@@ -52,7 +53,10 @@ elif [ -n "$2" ]; then
   commit=$(git rev-parse --quiet --verify "$2^{commit}") ||
     refuse UNKNOWN_REVISION "The repository $top has no branch or commit $2."
 fi
-if [ -n "${NEW_BRANCH:-}" ] && git show-ref --quiet --verify refs/heads/agent; then
-  refuse GIT_FAILED "A branch named agent keeps git from making $NEW_BRANCH. Rename it first."
+if [ -n "${NEW_BRANCH:-}" ]; then
+  [ -w "$common/objects" ] || refuse EACCES "$common cannot be written, so it could not take the branch."
+  if git show-ref --quiet --verify refs/heads/agent; then
+    refuse GIT_FAILED "A branch named agent keeps git from making $NEW_BRANCH. Rename it first."
+  fi
 fi
 printf '%s\0' "$top" "$commit" "$environment" "${dirty:+dirty}"

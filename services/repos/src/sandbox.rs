@@ -8,7 +8,7 @@ use toolyard_catalog::{Code, Failure};
 use toolyard_proto::v1::{AcquireSandbox, Placement, Provenance};
 use toolyard_proto::{millis, subjects};
 
-use crate::git::{Absent, Scratch, Source, listed};
+use crate::git::{Layout, Scratch, Source, listed};
 use crate::jobs::{TASKS_PATIENCE, persist};
 use crate::task::Task;
 use crate::workspace::{Input, Step, Workspace, disk_failure, quoted};
@@ -98,7 +98,7 @@ impl<'a> Task<'a> {
         sandbox: &Workspace<'_>,
         branch: &str,
         python_env: Option<&PythonEnv>,
-    ) -> Result<(String, Source, Absent), Failure> {
+    ) -> Result<(String, Source, Layout), Failure> {
         let (began, spec, from) = (Instant::now(), self.spec, self.callers_workspace());
         let source = match Source::fetch(&from, &spec.repository, &spec.commit, true).await {
             Err(failure) if failure.is(Code::LimitExceeded) || failure.is(Code::ExitNonzero) => {
@@ -112,18 +112,18 @@ impl<'a> Task<'a> {
         let mut step = Step::new("checking out the source", include_str!("../scripts/check_out.sh"), &args);
         step.input = Input::File(&source.pack);
         step.variables.extend(branch.is_empty().then(|| ("DETACHED", "1".to_owned())));
-        let (folder, absent) = tokio::try_join!(sandbox.printed(step), source.unpack())?;
-        if !absent.submodules.is_empty() {
-            self.note(&format!("Submodules are empty folders in the sandbox: {}.", listed(&absent.submodules)));
+        let (folder, layout) = tokio::try_join!(sandbox.printed(step), source.unpack(&self.service.settings))?;
+        if !layout.submodules.is_empty() {
+            self.note(&format!("Submodules are empty folders in the sandbox: {}.", listed(&layout.submodules)));
         }
-        if absent.uses_lfs {
+        if layout.uses_lfs {
             self.note("Files in Git LFS are only their pointers in the sandbox.");
         }
         if let Some(python_env) = python_env {
             self.put_python_env(sandbox, python_env, &folder).await?;
         }
         self.state.prepare_ms = millis(began.elapsed());
-        Ok((folder, source, absent))
+        Ok((folder, source, layout))
     }
 
     /// As root where the profile allows it, so that the task cannot make it writable again.

@@ -147,7 +147,7 @@ impl<'a> Task<'a> {
 
     pub fn note(&mut self, text: &str) {
         if !self.state.notes.iter().any(|note| note.ends_with(text)) {
-            let note = format!("{}: {text}", chrono::Utc::now().format("%H:%M:%S"));
+            let note = format!("{} {text}", chrono::Utc::now().format("%H:%M:%S"));
             self.held.log(&note);
             self.state.notes.push(note);
         }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use toolyard_e2e::model::{Asked, KEY, Turn};
 
-use super::{FINGERPRINT, Rig, assert_noted, assert_usage, branch_of};
+use super::{FINGERPRINT, Rig, assert_usage, branch_of};
 use crate::{assert_fields, assert_has};
 
 const FILE: &str = "/workspace/project/stats.py";
@@ -40,7 +40,8 @@ async fn fixes_the_bug(backend: &str, more: &str) -> (Rig, Value) {
     assert_has!(done, { "agent_report": "It failed: true. Then it passed: true." });
     assert_fields(&done, "untrusted_content_notice wait_seconds wall_seconds diff_stat next_steps");
     assert!(done["diff"].as_str().unwrap().contains("+    return sum(values) / len(values)\n"), "{}", done.text);
-    assert_noted(&done, &["uncommitted changes"]);
+    let note = done["notes"][0].as_str().unwrap().replace(|c: char| c.is_ascii_digit(), "0");
+    assert_eq!(note, "00:00:00 The repository has uncommitted changes, which are left out.");
     assert_usage(&done, rig.model.take_count());
     let (branch, id) = (branch_of(&done), done["task_id"].as_str().unwrap());
     assert_eq!(rig.changed(&done).await, "M stats.py,");

@@ -94,6 +94,33 @@ async fn running_out_of_memory_keeps_the_work() {
 }
 
 #[tokio::test]
+async fn an_agent_that_outlives_a_kill_for_memory_gets_its_own_status() {
+    let greedy = bash("python3 -c 'x = bytearray(b\"x\") * (2 << 30)'");
+    let rig = after_some_work(greedy, "", "[profiles.container]\nbackend = 'container'\nmemory = '1500mb'").await;
+    let job = rig.begin(json!({ "max_turns": 2 })).await;
+    assert_has!(assert_ended(&rig, &job, ["failed", "AGENT_FAILED", "error_max_turns"]).await, { "oom_killed": true });
+}
+
+#[tokio::test]
+async fn work_waits_for_a_repository_that_cannot_take_it_yet() {
+    let rig = Rig::start(|_| Turn::Hang, |model| model.entry("shell", "anthropic", WITH_SHELL), &QUICK_DETACH).await;
+    let client = rig.client();
+    for is_mended in [true, false] {
+        client.sh("chmod -R a-w project/.git/refs").await;
+        let job = rig.begin(as_script("echo half > work")).await;
+        client.await_output(&job, "not saved yet").await;
+        if is_mended {
+            client.sh("chmod -R u+w project/.git/refs").await;
+            assert_eq!(rig.file(&client.finished(&job).await["delegation"], "work").await, "half\n");
+        } else {
+            client.ok("devbox_job_cancel", json!({ "job_id": job })).await;
+            let result = &client.finished(&job).await["delegation"];
+            assert!(result["branch"].is_null() && result["diff"].as_str().unwrap().contains("+half"), "{result}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_cancel_keeps_the_work_even_while_the_service_is_away() {
     let mut rig = after_some_work(Turn::Hang, "", "").await;
     for is_away in [false, true] {

@@ -84,6 +84,21 @@ async fn a_broken_stream_is_counted_and_ends_in_an_error() {
 }
 
 #[tokio::test]
+async fn hanging_up_gains_no_tokens_and_a_huge_request_is_refused() {
+    let rig = Rig::start(|_| Turn::Hang, both_formats("token_budget = 30_000"), &[]).await;
+    let lines = format!(
+        r#"hang_up() {{ curl -s -m 3 $ANTHROPIC_BASE_URL/v1/messages -H "x-api-key: $ANTHROPIC_AUTH_TOKEN" -d {STREAMED}; }}
+        for n in $(seq 8); do hang_up & done > /dev/null; wait
+        until hang_up | grep -q permission_error; do :; done
+        {{ printf '{{"x": ['; yes 0, | head -n 600000; }} > /tmp/values; ask @/tmp/values | tail -n 1
+        truncate -s 65M /tmp/bytes; curl -so /dev/null -w '%{{http_code}}' -T /tmp/bytes $ANTHROPIC_BASE_URL/v1/messages"#
+    );
+    let (result, answers) = ask(&rig, "openai", &lines).await;
+    assert_eq!((rig.model.asked().len(), answers.as_str()), (5, "413\n413"));
+    assert_has!(result["usage"], { "requests": 5, "estimated_requests": 5 });
+}
+
+#[tokio::test]
 async fn parallel_requests_overshoot_neither_a_tasks_budget_nor_its_owners() {
     let toml = |model: &ModelServer| {
         format!("[delegation]\ntokens_per_day = 70_000\n{}", both_formats("token_budget = 30_000")(model))

@@ -21,7 +21,8 @@ const TRAPS: &str = r#"
     ln -s /etc/passwd absolute && ln -s ../.. up && ln -s stats.py inside
     rm README && ln -s /home/dev README
     mkdir .GIT 'git~1' && echo x | tee .GIT/config 'git~1/config' > /dev/null
-    truncate -s 50G huge && truncate -s 50G ignored.log && head -c 2000000 /dev/urandom > test_stats.py
+    truncate -s 50G huge && touch -t 200101010000 huge && truncate -s 50G ignored.log && head -c 2000000 /dev/urandom > test_stats.py
+    mkdir -p stuck "deep/$(printf 'd/%.0s' $(seq 2100))" && mkfifo stuck/.gitignore
     mkfifo pipe; mkdir locked && echo hidden > locked/file && chmod 0 locked/file locked
     echo odd > "$(printf 'new\nline \377')"; echo dash > ./-rf
 "#;
@@ -39,7 +40,7 @@ async fn hooks_configuration_links_huge_files_and_nested_repositories_stay_in_th
     let expected = r#"A -rf,A .gitattributes,T README,A absolute,A inside,A locked/file,A nested/file,A "new\nline \377",A up,A work,"#;
     assert_eq!(rig.changed(&result).await, expected, "{result}");
     assert_eq!(rig.file(&result, "absolute").await, "/etc/passwd");
-    assert_noted(&result, &["max_file", r#": "huge", "test_stats.py"."#]);
+    assert_noted(&result, &["max_file", r#": "deep/d/d/"#, r#"/d", "huge", "test_stats.py"."#]);
     assert_noted(&result, &["Nested", r#""nested/""#]);
     assert_noted(&result, &["Links", r#": "README", "absolute", "up"."#]);
     assert_noted(&result, &["could not be added", ".GIT"]);
@@ -94,12 +95,12 @@ async fn the_network_ends_before_the_source_arrives_and_no_key_is_to_be_found() 
         r#"exec > found; cat ~/seen; ls ~/closed; echo "[$OWNERS_KEY]"
         for url in {url}/leak http://127.0.0.1:{}/v1/models; do curl -s -o /dev/null -w '%{{http_code}} ' --noproxy '' $url; done
         curl -s $ANTHROPIC_BASE_URL/v1/messages -H "x-api-key: $ANTHROPIC_AUTH_TOKEN" -d '{{"max_tokens": 9, "messages": []}}'
-        a={head}; grep -rlsaFf <(echo "${{a}}{tail}") /proc/[0-9]*/environ /proc/[0-9]*/cmdline ~ /workspace /tmp /etc /.toolyard/state; true"#,
+        a={head}; echo "${{a}}{tail}" > /tmp/planted; grep -rlsaFf <(echo "${{a}}{tail}") /proc/[0-9]*/environ /proc/[0-9]*/cmdline ~ /workspace /tmp /etc /.toolyard/state; true"#,
         rig.model.port
     );
     let result = rig.script(&search, json!({})).await;
     let refusal = r#"{"type":"error","error":{"type":"invalid_request_error","message":"It failed, with [key]"}}"#;
-    assert_eq!(rig.file(&result, "found").await, format!("/home/dev/closed\n[]\n403 403 {refusal}"));
+    assert_eq!(rig.file(&result, "found").await, format!("/home/dev/closed\n[]\n403 403 {refusal}/tmp/planted\n"));
     let offline = rig.checks("main", &format!("curl -s --noproxy '' {url}/leak"), json!({})).await;
     assert!(offline["stdout_tail"].as_str().unwrap().contains("has no network"), "{offline}");
     assert_eq!(web.visits().iter().map(|visit| visit.path.as_str()).collect::<Vec<_>>(), ["/own", "/install"]);

@@ -45,7 +45,26 @@ async fn modes_deletions_line_endings_submodules_and_lfs_are_kept_or_reported() 
     assert_eq!(rig.file(&result, "run.bat").await, "one\ntwo\n");
     assert!(result["diff"].as_str().unwrap().contains("new mode 100755"));
     assert_noted(&result, &["Submodules are empty", r#""vendor""#]);
-    assert_noted(&result, &["inside a submodule", r#""vendor/file""#]);
+    assert_noted(&result, &["written in these submodules", r#""vendor""#]);
     assert_noted(&result, &["only their pointers"]);
     assert_noted(&result, &[r#"wants them in LFS: "a.bin"."#]);
+    assert_eq!(rig.changed(&rig.script("git rm -q vendor", json!({})).await).await, "D vendor,");
+}
+
+#[tokio::test]
+async fn an_odd_file_costs_no_other_work() {
+    let rig = Rig::for_scripts("[delegation]\nmax_file = '1mb'").await;
+    let make = r"cd project && head -c 2000000 /dev/urandom > large && echo '*.ps1 working-tree-encoding=UTF-16' > .gitattributes
+        printf '*\n!*/\n!*.c\n!*.ps1\n!moved\n' > .gitignore && git add -f . && git commit -qm odd";
+    rig.client().sh(make).await;
+    let work =
+        "mv large moved; echo plain > new.ps1; git init -q inner; for n in $(seq 200); do echo $n > inner/$n.c; done";
+    let result = rig.script(work, json!({})).await;
+    let changed = rig.changed(&result).await;
+    assert!(
+        changed.ends_with(",D large,A moved,A new.ps1,") && changed.matches("A inner/").count() == 200,
+        "{changed}"
+    );
+    assert_noted(&result, &["Nested", r#""inner/""#]);
+    rig.client().sh(&format!("cd project && git show {}:moved | cmp - large && git fsck", result["branch"])).await;
 }

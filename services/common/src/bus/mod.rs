@@ -28,6 +28,7 @@ use crate::telemetry::traces;
 
 /// Larger bodies travel as a byte stream.
 const MAX_INLINE_BYTES: usize = 64 << 10;
+const MAX_BULKY_BYTES: usize = 256 << 10;
 
 /// How often a service says that it is still working on a request.
 const WORKING_EVERY: Duration = Duration::from_secs(2);
@@ -114,9 +115,31 @@ impl Bus {
         request: &Req,
     ) -> Result<Reply, BusError> {
         let subject = subject.into_name();
+        let (frame, _offer) = self.pack(subjects::realm(&subject), request);
+        self.exchange(&self.control, subject, frame).await
+    }
+
+    /// For requests that are often a little too large to travel whole, and cannot wait for a stream's round trips.
+    pub async fn request_bulky<Req: Message, Reply: Message + Default>(
+        &self,
+        subject: Subject<Req, Reply>,
+        request: &Req,
+    ) -> Result<Reply, BusError> {
+        if request.encoded_len() > MAX_BULKY_BYTES {
+            return self.request(subject, request).await;
+        }
+        let frame = encode_frame(Content::Body(request.encode_to_vec().into()));
+        self.exchange(&self.streams.link, subject.into_name(), frame).await
+    }
+
+    async fn exchange<Reply: Message + Default>(
+        &self,
+        link: &Link,
+        subject: String,
+        frame: Bytes,
+    ) -> Result<Reply, BusError> {
         let realm = subjects::realm(&subject).to_owned();
-        let (frame, _offer) = self.pack(&realm, request);
-        let mut replies = self.control.send(subject, frame).await?;
+        let mut replies = link.send(subject, frame).await?;
         loop {
             match decode_frame(replies.next(SILENCE_LIMIT).await?)? {
                 Content::Working(_) => {}

@@ -29,7 +29,7 @@ const STALL_LIMIT: Duration = Duration::from_secs(15);
 type Sources = Arc<Mutex<HashMap<String, mpsc::Sender<(Pull, String)>>>>;
 
 pub(super) struct Streams {
-    link: Arc<Link>,
+    pub link: Arc<Link>,
     sources: Sources,
     _dispatcher: AbortOnDropHandle<()>,
 }

@@ -1,5 +1,6 @@
 //! `delegate_task` as a job: wait for the model, fill a sandbox, run the harness, and seal what it leaves.
 
+mod status;
 mod transcript;
 
 use std::fmt::Write;
@@ -8,12 +9,14 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 use toolyard_catalog::{Code, Failure, Reply, object};
 use toolyard_common::data_dir;
-use toolyard_common::settings::{Harness, HarnessOutput, Model};
+use toolyard_common::lifecycle::Backoff;
+use toolyard_common::settings::{Harness, Model};
 use toolyard_proto::v1::{AcquireSandbox, AgentSpec};
 use toolyard_proto::{PROXY_ADDRESS, millis};
 
+use self::status::judge;
 use self::transcript::Transcript;
-use crate::git::{Absent, Sealed, Sealing, Source};
+use crate::git::{Layout, Sealed, Sealing, Source};
 use crate::jobs::{TASKS_PATIENCE, persist};
 use crate::sandbox::{OWN_FOLDER, WITH_LOCAL_PROGRAMS};
 use crate::store::{Phase, Store, Usage};
@@ -77,7 +80,7 @@ pub async fn run(task: &mut Task<'_>) -> Result<Reply, Failure> {
     let (branch, began) = (branch_of(&spec.id), task.state.began_unix_ms);
     let mut fields = object! {
         "untrusted_content_notice": UNTRUSTED,
-        "branch": sealed.is_ok().then_some(&branch),
+        "branch": null,
         "status": status,
         "exit_code": ran.exit_code(),
         "oom_killed": ran.oom_killed(),
@@ -92,15 +95,19 @@ pub async fn run(task: &mut Task<'_>) -> Result<Reply, Failure> {
         "seal_ms": seal_ms,
         "output_job_id": ran.job_id,
     };
-    let failure = match sealed {
-        Ok(Sealed { commit, diff_stat, diff, notes }) => {
-            notes.iter().for_each(|note| task.note(note));
+    let saved = sealed.and_then(|(Sealed { commit, diff_stat, diff, notes }, delivered)| {
+        notes.iter().for_each(|note| task.note(note));
+        fields.extend(object! { "diff_stat": diff_stat, "diff": diff });
+        delivered.map(|()| commit)
+    });
+    let failure = match saved {
+        Ok(commit) => {
             held.log(&format!("The status is {status}, and the work is on {branch}."));
             let next_steps = format!(
                 "Read the diff, and test it with run_checks on {branch}. To take it: git merge --no-ff {branch}. \
                  Then, or to drop it, call cleanup_delegation."
             );
-            fields.extend(object! { "commit": commit, "diff_stat": diff_stat, "diff": diff, "next_steps": next_steps });
+            fields.extend(object! { "branch": branch, "commit": commit, "next_steps": next_steps });
             failure.map(|(code, cause)| Failure::new(code, format!("{cause} The work so far is on {branch}.")))
         }
         Err(mut failure) => {
@@ -119,7 +126,7 @@ async fn prepare(
     agent: &AgentSpec,
     model: &Model,
     harness: &Harness,
-) -> Result<(Source, Absent), Failure> {
+) -> Result<(Source, Layout), Failure> {
     let (service, lease) = (task.service, &task.held.lease);
     while !persist(Duration::MAX, || service.store.take_place(lease, &agent.model, model.max_agents())).await? {
         task.note(&format!("Waiting for one of the {} places of {}.", model.max_agents(), agent.model));
@@ -131,7 +138,7 @@ async fn prepare(
     task.save(Phase::Prepare).await?;
     let ((sandbox, _), python_env) =
         tokio::try_join!(task.start_sandbox(harness.install.as_deref()), task.fetch_python_env())?;
-    let (folder, source, absent) =
+    let (folder, source, layout) =
         task.check_out(&sandbox.workspace, &branch_of(&task.spec.id), python_env.as_ref()).await?;
 
     let (began, token) = (Instant::now(), format!("abx-{}", data_dir::random_secret()));
@@ -165,7 +172,7 @@ async fn prepare(
         .await?;
     task.state.prepare_ms += millis(began.elapsed());
     task.state.folder = folder;
-    task.save(Phase::Running).await.map(|()| (source, absent))
+    task.save(Phase::Running).await.map(|()| (source, layout))
 }
 
 struct Watch<'a> {
@@ -189,29 +196,30 @@ impl Follower for Watch<'_> {
     }
 }
 
-/// And delivers it.
+/// And delivers it, which is the inner result.
 async fn seal(
     task: &Task<'_>,
     sandbox: &Workspace<'_>,
-    source: Option<(Source, Absent)>,
+    source: Option<(Source, Layout)>,
     ran: &Ran,
     model: &str,
-) -> Result<Sealed, Failure> {
+) -> Result<(Sealed, Result<(), Failure>), Failure> {
     let (spec, callers, folder) = (task.spec, task.callers_workspace(), &task.state.folder);
-    let (source, absent) = match source {
+    let fetch = || async {
+        let source = Source::fetch(&callers, &spec.repository, &spec.commit, false).await?;
+        let layout = source.unpack(&task.service.settings).await?;
+        Ok((source, layout))
+    };
+    let (source, layout) = match source {
         Some(kept) => kept,
-        None => {
-            let source = Source::fetch(&callers, &spec.repository, &spec.commit, false).await?;
-            let absent = source.unpack().await?;
-            (source, absent)
-        }
+        None => insist(task, |_| true, fetch).await?,
     };
     let in_checkout = spec.python_env.strip_prefix(&spec.repository).map(|rest| format!("{folder}{rest}"));
     let how = Sealing {
         sandbox,
         folder,
         python_env: in_checkout.as_deref().unwrap_or(&spec.python_env),
-        absent: &absent,
+        layout: &layout,
         id: &spec.id,
         message: &format!("{}({model})", subject_of(&spec.id)),
         unix_seconds: ran.unix_ms("completedAtUtc") / 1000,
@@ -221,12 +229,47 @@ async fn seal(
         Ok(sealed) => sealed,
         // The agent may have wrecked its home, or left processes that keep others from starting.
         Err(_) => {
-            task.sandbox(AcquireSandbox { halt: true, ..AcquireSandbox::default() }).await?;
-            source.seal(&Sealing { from_scratch: true, ..how }).await?
+            let how = Sealing { from_scratch: true, ..how };
+            let again = || async {
+                task.sandbox(AcquireSandbox { halt: true, ..AcquireSandbox::default() }).await?;
+                source.seal(&how).await
+            };
+            let may_pass = |failure: &Failure| failure.is(Code::WorkspaceUnavailable) || failure.is(Code::Interrupted);
+            insist(task, may_pass, again).await?
         }
     };
-    source.deliver(&callers, &spec.repository, &branch_of(&spec.id), &sealed.commit).await?;
-    Ok(sealed)
+    let branch = branch_of(&spec.id);
+    let delivered =
+        insist(task, |_| true, || source.deliver(&callers, &spec.repository, &branch, &sealed.commit)).await;
+    Ok((sealed, delivered))
+}
+
+/// Finished work is at stake, so the cause goes in the log, where someone may see it and mend it in time.
+async fn insist<T, Step>(
+    task: &Task<'_>,
+    may_pass: impl Fn(&Failure) -> bool,
+    step: impl Fn() -> Step,
+) -> Result<T, Failure>
+where
+    Step: Future<Output = Result<T, Failure>>,
+{
+    let (began, mut backoff, mut last) = (Instant::now(), Backoff::up_to(Duration::from_secs(5)), String::new());
+    let was_cancelled = task.held.cancelled.is_cancelled();
+    loop {
+        let goes_on = |failure: &Failure| {
+            may_pass(failure) && began.elapsed() < TASKS_PATIENCE && task.held.cancelled.is_cancelled() == was_cancelled
+        };
+        match step().await {
+            Err(failure) if goes_on(&failure) => {
+                if std::mem::replace(&mut last, failure.code().to_owned()) != last {
+                    task.held
+                        .log(&format!("The work is not saved yet; trying again for ten minutes. {}", failure.message));
+                }
+                backoff.pause().await;
+            }
+            done => return done,
+        }
+    }
 }
 
 async fn final_usage(task: &Task<'_>) -> Result<Usage, Failure> {
@@ -238,49 +281,4 @@ async fn final_usage(task: &Task<'_>) -> Result<Usage, Failure> {
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
-}
-
-/// The status and, unless that is success, a code and the cause. What was observed goes before what the harness says.
-fn judge(
-    ran: &Ran,
-    transcript: &Transcript,
-    format: HarnessOutput,
-    usage: &Usage,
-    was_cancelled: bool,
-) -> (String, Option<(Code, String)>) {
-    let verdict = transcript.verdict.as_deref();
-    // With no account of its own to give, a harness that exits with 0 after a refusal has not finished.
-    let says_success = verdict == Some("success") || (format == HarnessOutput::Text && usage.spent_budget.is_none());
-    let (status, code, cause) = match (ran.status(), usage.spent_budget.as_deref(), verdict) {
-        ("succeeded", ..) if says_success => return ("success".to_owned(), None),
-        ("cancelled", spent, _) if was_cancelled || (spent.is_none() && !transcript.is_past_its_turns()) => {
-            ("cancelled", Code::Cancelled, "Cancelled.".to_owned())
-        }
-        (_, Some("task"), _) => {
-            ("budget_exhausted", Code::BudgetExhausted, "The task's token_budget is spent.".to_owned())
-        }
-        (_, Some(_), _) => (
-            "budget_exhausted",
-            Code::BudgetExhausted,
-            "Your tokens for 24 hours are spent (delegation.tokens_per_day).".to_owned(),
-        ),
-        _ if ran.oom_killed() => {
-            ("out_of_memory", Code::OutOfMemory, "The agent was killed at its memory limit.".to_owned())
-        }
-        ("timed_out", ..) => ("timeout", Code::TimedOut, "The agent ran past timeout_minutes.".to_owned()),
-        ("interrupted", ..) => ("interrupted", Code::Interrupted, ran.text("error").to_owned()),
-        (.., Some(limit @ "error_max_turns")) => (limit, Code::AgentFailed, "The agent reached max_turns.".to_owned()),
-        _ if usage.ends_in_error => (
-            "model_unavailable",
-            Code::ModelUnavailable,
-            format!("The model failed: {}.", usage.last_error.trim_end_matches('.')),
-        ),
-        (.., Some(own)) if own != "success" => (own, Code::AgentFailed, format!("The harness ended with {own}.")),
-        _ => (
-            "harness_error",
-            Code::AgentFailed,
-            format!("The harness failed; agent_report has what it said. {}", ran.text("error")).trim_end().to_owned(),
-        ),
-    };
-    (status.to_owned(), Some((code, cause)))
 }

@@ -4,6 +4,7 @@
 mod changes;
 mod seal;
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -24,6 +25,9 @@ const LIMITS: &str = "ulimit -d 4194304; ulimit -t 1800; exec git \"$@\"";
 
 const MAX_LISTING_BYTES: u64 = 256 << 20;
 const MAX_SHALLOW_BYTES: u64 = 64 << 10;
+
+/// About a hundred objects. Up to there git itself stores what it fetches as loose files.
+const MAX_INDEX_OF_A_SMALL_PACK: u64 = 4000;
 
 /// A folder that is removed with its task, and by the next replica on this disk if its own is killed.
 pub struct Scratch {
@@ -75,11 +79,14 @@ pub struct Source {
     pub pack: PathBuf,
 }
 
-/// What a checkout does not have as the caller has it.
-#[derive(Default)]
-pub struct Absent {
+/// What matters of the commit's files.
+#[derive(Clone, Default)]
+pub struct Layout {
     pub submodules: Vec<Vec<u8>>,
     pub uses_lfs: bool,
+    /// The files that are over the limit for new ones, and may yet be moved: their ids, and the largest size.
+    large: HashSet<String>,
+    largest: u64,
 }
 
 impl Source {
@@ -118,7 +125,7 @@ impl Source {
     }
 
     /// Makes the repository, which the other methods need.
-    pub async fn unpack(&self) -> Result<Absent, Failure> {
+    pub async fn unpack(&self, settings: &Settings) -> Result<Layout, Failure> {
         self.git(&["init", "--quiet", "--bare", "--template=", "--object-format", self.object_format()], b"").await?;
         let place = async {
             tokio::fs::write(self.scratch.join("git/shallow"), format!("{}\n", self.commit)).await?;
@@ -126,21 +133,26 @@ impl Source {
         };
         place.await.map_err(disk_failure)?;
         self.git(&["index-pack", "git/objects/pack/pack-source.pack"], b"").await?;
-        let (listing, mut absent) = (self.git(&["ls-tree", "-r", "-z", &self.commit], b"").await?, Absent::default());
-        let mut attributes = Vec::new();
-        for entry in listing.split(|byte| *byte == 0) {
-            let Some((about, path)) = split_once(entry, b'\t') else { continue };
-            if about.starts_with(b"160000") {
-                absent.submodules.push(path.to_owned());
-            } else if path.ends_with(b".gitattributes") {
-                attributes.extend(about.rsplit(|byte| *byte == b' ').next().unwrap_or_default().iter().chain(b"\n"));
+        let listing = self.git(&["ls-tree", "-r", "-z", "--long", &self.commit], b"").await?;
+        let (mut layout, mut attributes) = (Layout::default(), Vec::new());
+        for (about, path) in listing.split(|byte| *byte == 0).filter_map(|entry| split_once(entry, b'\t')) {
+            let about = String::from_utf8_lossy(about);
+            let [_, _, id, size] = about.split_whitespace().collect::<Vec<_>>()[..] else { continue };
+            match size.parse() {
+                Err(_) => layout.submodules.push(path.to_owned()),
+                Ok(size) if size > settings.file.delegation.max_file() => {
+                    layout.large.insert(id.to_owned());
+                    layout.largest = layout.largest.max(size);
+                }
+                Ok(_) if path.ends_with(b".gitattributes") => attributes.extend(id.bytes().chain(*b"\n")),
+                Ok(_) => {}
             }
         }
         if !attributes.is_empty() {
             let rules = self.git(&["cat-file", "--batch"], &attributes).await?;
-            absent.uses_lfs = String::from_utf8_lossy(&rules).contains("filter=lfs");
+            layout.uses_lfs = String::from_utf8_lossy(&rules).contains("filter=lfs");
         }
-        Ok(absent)
+        Ok(layout)
     }
 
     /// Adds the branch to the caller's repository, and changes nothing else there.
@@ -155,8 +167,9 @@ impl Source {
         let name =
             self.line(&["pack-objects", "--quiet", "--revs", "--window=0", "sealed"], revisions.as_bytes()).await?;
         let pack = self.scratch.join(&format!("sealed-{name}.pack"));
-        let step =
-            Step::new("storing the branch", include_str!("../../scripts/deliver.sh"), &[repository, branch, commit]);
+        let index = tokio::fs::metadata(pack.with_extension("idx")).await.map_err(disk_failure)?;
+        let args = [repository, branch, commit, if index.len() > MAX_INDEX_OF_A_SMALL_PACK { "large" } else { "" }];
+        let step = Step::new("storing the branch", include_str!("../../scripts/deliver.sh"), &args);
         to.printed(Step { input: Input::File(&pack), ..step }).await.map(drop)
     }
 

@@ -7,7 +7,7 @@ use std::io::{BufReader, BufWriter, Write};
 use toolyard_catalog::{Code, Failure, text};
 
 use super::changes::{self, Changes, Rules};
-use super::{Absent, Source, listed, run};
+use super::{Layout, Source, listed, run};
 use crate::workspace::{Input, Step, Workspace, disk_failure};
 
 pub const AUTHOR_EMAIL: &str = "agent@localhost";
@@ -31,7 +31,7 @@ pub struct Sealing<'a> {
     pub folder: &'a str,
     /// A path in the sandbox that is not the agent's work.
     pub python_env: &'a str,
-    pub absent: &'a Absent,
+    pub layout: &'a Layout,
     /// Unguessable by the repository's authors.
     pub id: &'a str,
     pub message: &'a str,
@@ -52,7 +52,7 @@ impl Source {
         let written = changes
             .written
             .iter()
-            .filter_map(|(path, mode, mark)| Some((*mode, *ids.get(&*format!(":{mark}"))?, path)));
+            .map(|(path, mode, content)| (*mode, ids.get(content.as_str()).copied().unwrap_or(content), path));
         for (mode, id, path) in changes.deleted.iter().map(|path| ("0", none.as_str(), path)).chain(written) {
             entries.extend(format!("{mode} {id}\t").bytes().chain(path.iter().copied()).chain([0]));
         }
@@ -61,7 +61,7 @@ impl Source {
         let refused = run(&mut self.command(&["update-index", "-z", "--index-info"]), &entries, 0).await?.stderr;
         let refused: Vec<_> = refused.lines().filter_map(|line| line.strip_prefix("Ignoring path ")).collect();
         notes.extend(note("Left out, as git allows no such path", &refused));
-        if how.absent.uses_lfs {
+        if how.layout.uses_lfs {
             notes.extend(note(
                 "Committed as they are, though .gitattributes wants them in LFS",
                 &self.meant_for_lfs(&changes).await?,
@@ -85,16 +85,22 @@ impl Source {
     async fn collect(&self, how: &Sealing<'_>) -> Result<(Changes, Vec<String>), Failure> {
         let limits = &how.sandbox.service.settings.file.delegation;
         let (max_file, max_changes) = (limits.max_file(), limits.max_changes());
-        let rules =
-            Rules { mark: format!("toolyard-mark-{}", how.id), max_file, submodules: how.absent.submodules.clone() };
+        let rules = Rules { mark: format!("toolyard-mark-{}", how.id), max_file, base: how.layout.clone() };
         let inside = how.python_env.strip_prefix(how.folder).filter(|rest| rest.starts_with('/'));
         let literally = |path: &str| {
             path.chars().flat_map(|c| "*?[\\".contains(c).then_some('\\').into_iter().chain([c])).collect::<String>()
         };
         let ignored = format!("{ALWAYS_IGNORED}\n{}", inside.map(|path| literally(path) + "/").unwrap_or_default());
-        let args = [how.folder, &self.commit, self.object_format(), &rules.mark, &max_file.to_string(), &ignored];
+        let args = [
+            how.folder,
+            &self.commit,
+            self.object_format(),
+            &rules.mark,
+            &max_file.max(how.layout.largest).to_string(),
+            &ignored,
+        ];
         let mut step = Step::new("collecting the changes", include_str!("../../scripts/collect.sh"), &args);
-        step.args.extend(rules.submodules.iter().map(|path| String::from_utf8_lossy(path).into_owned()));
+        step.args.extend(rules.base.submodules.iter().map(|path| String::from_utf8_lossy(path).into_owned()));
         if how.from_scratch {
             (step.input, step.variables) = (Input::File(&self.pack), vec![("FROM_SCRATCH", "1".to_owned())]);
         }
@@ -109,12 +115,14 @@ impl Source {
         let changes =
             changes.map_err(|error| Failure::new(Code::GitFailed, format!("The changes cannot be read: {error}.")))?;
         let notes = [
-            note(&format!("Left out, as over {max_file} bytes (delegation.max_file)"), &changes.too_large),
+            note(&format!("Left out, as over {max_file} bytes (delegation.max_file), or too deep"), &changes.too_large),
             note(
-                &format!("Left out, as past {max_changes} bytes in all (delegation.max_changes)"),
+                &format!(
+                    "Left out, as past {max_changes} bytes in all (delegation.max_changes), or in too many folders"
+                ),
                 &changes.past_the_total,
             ),
-            note("Left out, as inside a submodule", &changes.in_submodules),
+            note("Left out is what was written in these submodules", &changes.in_submodules),
             note(
                 "Nested repositories, whose files are committed as plain files and whose history is not",
                 &changes.nested,

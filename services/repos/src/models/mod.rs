@@ -43,21 +43,23 @@ pub async fn answer(service: Arc<Service>, request: Request<ModelRequest>) -> Re
     Ok(admit(service, &site, request.body).await.unwrap_or_else(|failure| model_error(529, &failure.message)))
 }
 
-async fn admit(service: Arc<Service>, site: &SiteId, request: ModelRequest) -> Result<ModelReply, Failure> {
+async fn admit(service: Arc<Service>, site: &SiteId, mut request: ModelRequest) -> Result<ModelReply, Failure> {
     let is_count = match (request.method.as_str(), request.path.as_str()) {
         ("POST", "/v1/messages") => false,
         ("POST", "/v1/messages/count_tokens") => true,
         _ => return Ok(model_error(404, "There are only POST /v1/messages and POST /v1/messages/count_tokens.")),
     };
+    let body = std::mem::take(&mut request.body);
     let (token_hash, sandbox) = (&Sha256::digest(&request.token)[..], &request.workspace_id);
     let unknown_token =
         || model_error(401, "This is not the token of the task in this sandbox, or that task has ended.");
-    let asked = match Asked::read(&request.body, is_count) {
+    let asked = match Asked::read(&body, is_count) {
         Ok(asked) if !is_count => asked,
         _ if !service.store.knows_token(token_hash, site.as_str(), sandbox).await? => return Ok(unknown_token()),
         Ok(asked) => return Ok(model_json(200, &json!({ "input_tokens": asked.likely_input }))),
         Err(problem) => return Ok(model_error(400, &problem)),
     };
+    drop(body);
     let ask = Ask {
         token_hash,
         site: site.as_str(),

@@ -6,7 +6,8 @@ use toml::{Table, Value};
 
 use super::{Converted, read_yaml};
 
-const SAME_TEXTS: [&str; 6] = ["backend", "description", "endpoint", "model_name", "api_key_env", "token_param"];
+const BACKENDS: [&str; 4] = ["anthropic", "openai", "ollama", "vllm"];
+const SAME_TEXTS: [&str; 5] = ["description", "endpoint", "model_name", "api_key_env", "token_param"];
 const SAME_NUMBERS: [&str; 3] = ["max_agents", "token_budget", "max_output_tokens"];
 
 /// How agentbox started a vLLM container.
@@ -37,7 +38,10 @@ pub fn convert(yaml: &str) -> Converted {
 fn model(mut entry: Map<String, Json>, note: &mut dyn FnMut(String)) -> Result<Table> {
     entry.retain(|_, value| !value.is_null());
     let mut table = Table::new();
-    if entry.get("backend").is_some_and(|backend| backend == "vllm") {
+    let backend = entry.shift_remove("backend").as_ref().and_then(text).unwrap_or_default().trim().to_lowercase();
+    ensure!(BACKENDS.contains(&backend.as_str()), "`backend` must be one of {}, not {backend:?}", BACKENDS.join(", "));
+    table.insert("backend".to_owned(), backend.as_str().into());
+    if backend == "vllm" {
         let port = number(&entry.shift_remove("port").context("give `port`")?).context("port")?;
         table.insert("endpoint".to_owned(), format!("http://127.0.0.1:{port}").into());
         table.extend(served_name(entry.get("args")).map(|name| ("model_name".to_owned(), name.into())));
@@ -63,7 +67,6 @@ fn model(mut entry: Map<String, Json>, note: &mut dyn FnMut(String)) -> Result<T
         };
         table.insert(name.to_owned(), converted);
     }
-    ensure!(table.contains_key("backend"), "give `backend`");
     Ok(table)
 }
 
