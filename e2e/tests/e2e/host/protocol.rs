@@ -108,7 +108,8 @@ async fn toolsets_decide_what_is_listed_but_not_what_may_be_called() {
     assert!(aliases.contains(&"windows_host_exec".to_owned()));
     let mut all = listed("/mcp/all").await;
     // No worker here has sandboxes.
-    all.retain(|name| name != "execute_sandboxed_code");
+    let unlisted = [listed("/mcp/delegate").await, vec!["execute_sandboxed_code".to_owned()]].concat();
+    assert_eq!(all.extract_if(.., |name| unlisted.contains(name)).count(), 5);
     assert_eq!([default, aliases].concat(), all);
     let core = listed("/mcp/core").await;
     assert!(core.contains(&"devbox_edit_file".to_owned()) && !core.contains(&"host_exec".to_owned()));
