@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use tokio::net::TcpStream;
+use toolyard_common::http::is_loopback;
+use toolyard_common::lifecycle::Backoff;
 use toolyard_common::settings::{Backend, Profile};
 use toolyard_proto::CANARY_GOT_THROUGH;
 
@@ -51,7 +53,7 @@ async fn check(pods: &Pods) -> Result<()> {
         }
     }
     let unknown = "it is not known whether the cluster keeps sandboxes off its network";
-    let addresses = nats_addresses(pods).await.context(unknown)?;
+    let addresses = await_nats(pods).await.context(unknown)?;
     let mut targets = addresses.clone();
     for other in &settings.network_check_targets {
         let found = tokio::net::lookup_host(other).await.with_context(|| format!("{unknown}: {other} is not found"))?;
@@ -70,11 +72,27 @@ async fn check(pods: &Pods) -> Result<()> {
     answers.into_iter().next().transpose().map(drop).context("the canary did not run").context(unknown)
 }
 
+/// At an install NATS starts beside this executor. No call can come before it has, so waiting holds up none.
+async fn await_nats(pods: &Pods) -> Result<Vec<SocketAddr>> {
+    let is_elsewhere = nats_urls(pods).any(|url| !url.host_str().is_some_and(is_loopback));
+    let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_secs(1)));
+    loop {
+        match nats_addresses(pods).await {
+            Err(_) if is_elsewhere && began.elapsed() < pods.settings.pod_start_timeout => backoff.pause().await,
+            found => return found,
+        }
+    }
+}
+
+fn nats_urls(pods: &Pods) -> impl Iterator<Item = url::Url> {
+    let urls = pods.settings.nats_url.iter().flat_map(|urls| urls.expose().split(','));
+    Vec::from_iter(urls.filter_map(|url| url::Url::parse(url.trim()).ok())).into_iter()
+}
+
 /// A pod's loopback is its own, so failing to reach that would prove nothing.
 async fn nats_addresses(pods: &Pods) -> Result<Vec<SocketAddr>> {
-    let urls = pods.settings.nats_url.iter().flat_map(|urls| urls.expose().split(','));
     let mut addresses = Vec::from_iter(pods.settings.nats_listen.filter(|_| pods.settings.nats_url.is_none()));
-    for url in urls.filter_map(|url| url::Url::parse(url.trim()).ok()) {
+    for url in nats_urls(pods) {
         let server = format!("{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or(NATS_PORT));
         addresses.extend(tokio::net::lookup_host(server).await.into_iter().flatten());
     }
