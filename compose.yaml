@@ -110,6 +110,24 @@ services:
     volumes: [scratch:/scratch, secrets:/secrets:ro, "./config:/config:ro,z"]
     networks: [inside, web]
 
+  # See docs/bridge.md.
+  bridge:
+    <<: *service
+    profiles: [bridge]
+    command: [bridge]
+    user: "10005:10005"
+    depends_on: { jobs: { condition: service_healthy } }
+    # Its credential, which no other service gets.
+    env_file: [{ path: .env, required: false }, { path: bridge.env, required: false }]
+    environment:
+      <<: [*worker-settings, *not-the-gateway]
+      DATABASE_URL_FILE: /secrets/bridge-database-url
+      NATS_URL_FILE: /secrets/bridge-nats-url
+      TOOLYARD_HEALTH_LISTEN: 127.0.0.1:8101
+      TOOLYARD_BRAVE_API_KEY: ""
+    volumes: [secrets:/secrets:ro, "./config:/config:ro,z"]
+    networks: [inside, web]
+
   # A search provider of your own; see docs/research.md.
   searxng:
     image: ${SEARXNG_IMAGE:-searxng/searxng:latest}

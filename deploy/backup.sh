@@ -5,7 +5,7 @@
 #   deploy/backup.sh save FOLDER
 #   deploy/backup.sh restore FOLDER
 #
-# The folder has every secret and everyone's files. Keep .env, models.env and config/ with it.
+# The folder has every secret and everyone's files. Keep .env, models.env, bridge.env and config/ with it.
 set -euo pipefail
 umask 077
 

@@ -13,7 +13,7 @@ cd "$root"
 source deploy/prerequisites.sh
 
 plain_tiers=(unit host)
-all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes vm research delegation)
+all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes vm research delegation bridge)
 
 tiers=()
 selection=()
@@ -122,5 +122,6 @@ for tier in "${tiers[@]}"; do
       ;;
     research) with_pages research:: --show-output ;;
     delegation) with_agents delegation:: ;;
+    bridge) with_guests with_engine docker bridge:: ;;
   esac
 done

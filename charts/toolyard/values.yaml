@@ -23,7 +23,7 @@ config: ""
 configFiles: {}
 
 # Empty: the chart makes one at the first install, and keeps it. Its keys are token, secret-key, postgres-password,
-# and nats-USER-password for gateway, jobs, research, repos, site and operator, and for vm if that is enabled.
+# and nats-USER-password for gateway, jobs, research, repos, site and operator, and for bridge and vm if they are enabled.
 existingSecret: ""
 
 gateway:
@@ -80,6 +80,21 @@ repos:
     requests: { cpu: 100m, memory: 128Mi }
     limits: { memory: 2Gi }
   autoscaling: { enabled: false, minReplicas: 2, maxReplicas: 6, cpuPercent: 300, metrics: [] }
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+# The GitHub bridge. Its [bridge] goes in `config`.
+bridge:
+  enabled: false
+  replicas: 1
+  # A secret with TOOLYARD_BRIDGE_TOKEN or TOOLYARD_BRIDGE_APP_KEY.
+  secretSettings: ""
+  resources:
+    requests: { cpu: 50m, memory: 64Mi }
+    limits: { memory: 1Gi }
+  autoscaling: { enabled: false, minReplicas: 1, maxReplicas: 3, cpuPercent: 300, metrics: [] }
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -177,7 +192,7 @@ nats:
     requests: { cpu: 50m, memory: 64Mi }
   nodeSelector: {}
   tolerations: []
-  # A secret whose keys gateway, jobs, research, repos, site, operator and, if that is enabled, vm are the NATS_URLs to use instead.
+  # A secret whose keys gateway, jobs, research, repos, site, operator and, if they are enabled, bridge and vm are the NATS_URLs to use instead.
   urlsSecret: ""
   # Those servers' port, for the network policy.
   port: 4222

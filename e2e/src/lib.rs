@@ -6,6 +6,7 @@ mod balancer;
 mod client;
 mod cluster;
 mod engine;
+pub mod github;
 mod guests;
 pub mod model;
 mod network_plugin;

@@ -245,6 +245,17 @@ impl Fleet {
         process
     }
 
+    /// Starts a replica of the bridge, which alone is given `credential`.
+    pub async fn bridge(&self, credential: Settings<'_>) -> Process {
+        let process = self.folder.service(
+            "bridge",
+            &[("DATABASE_URL", &self.postgres.url())],
+            &[&self.settings(), credential].concat(),
+        );
+        crate::until("the bridge", async || process.log().contains("is ready")).await;
+        process
+    }
+
     /// Runs one of the operator's commands, which must succeed.
     pub async fn operate(&self, arguments: &[&str]) -> String {
         self.folder.printed(arguments, &[("NATS_URL", &self.nats.url())]).await

@@ -182,6 +182,11 @@ pub fn find_orchestration() -> Subject<FindOrchestration, FoundOrchestration> {
     Subject::new("svc.jobs.find")
 }
 
+/// Queues a job that is waiting.
+pub fn resume_orchestration() -> Subject<FindOrchestration, Empty> {
+    Subject::new("svc.jobs.resume")
+}
+
 pub fn acquire_sandbox() -> Subject<AcquireSandbox, Placement> {
     Subject::new("svc.jobs.acquire")
 }
@@ -201,6 +206,18 @@ pub fn research_call() -> Subject<ToolCall, ToolResult> {
 
 pub fn repos_call() -> Subject<ToolCall, ToolResult> {
     Subject::new("svc.repos.call")
+}
+
+pub fn upstream() -> Subject<UpstreamRequest, UpstreamReply> {
+    Subject::new("svc.repos.upstream")
+}
+
+pub fn remote() -> Subject<RemoteRequest, Remote> {
+    Subject::new("svc.bridge.remote")
+}
+
+pub fn bridge_command() -> Subject<BridgeRequest, BridgeReply> {
+    Subject::new("svc.bridge.command")
 }
 
 pub fn jobs_echo() -> Subject<Empty, Empty> {
@@ -280,6 +297,7 @@ impl Permissions {
             "svc.jobs.release",
             "svc.jobs.place",
             "svc.jobs.call",
+            "svc.bridge.remote",
             "site.*.executor.*.pipe",
             "site.*.executor.*.provenance",
         ];
@@ -288,6 +306,22 @@ impl Permissions {
             &publish,
             &["svc.repos.*", "svc.delegation.wake", "svc.checks.wake", "site.*.repos.*"],
         )
+    }
+
+    pub fn bridge() -> Self {
+        let publish = [
+            "svc.jobs.submit",
+            "svc.jobs.take",
+            "svc.jobs.progress",
+            "svc.jobs.find",
+            "svc.jobs.resume",
+            "svc.jobs.acquire",
+            "svc.jobs.release",
+            "svc.jobs.overview",
+            "svc.jobs.call",
+            "svc.repos.upstream",
+        ];
+        Self::of_service("bridge", &publish, &["svc.bridge.*"])
     }
 
     pub fn site(site: &SiteId) -> Self {

@@ -84,7 +84,7 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* It takes (list $ VARIABLE USER), where USER is gateway, jobs, research, repos, site, vm or operator. */}}
+{{/* It takes (list $ VARIABLE USER), where USER is gateway, jobs, research, repos, bridge, site, vm or operator. */}}
 {{- define "toolyard.natsUrl" -}}
 {{- $root := index . 0 }}{{ $variable := index . 1 }}{{ $user := index . 2 -}}
 {{- if or $root.Values.nats.urlsSecret (not $root.Values.nats.bundled) -}}

@@ -2,6 +2,11 @@
 {{- $which := list . "nats" }}
 {{- $users := .Files.Get "files/nats-users.conf" }}
 {{- $names := list "gateway" "jobs" "research" "repos" "operator" "site" }}
+{{- if .Values.bridge.enabled }}
+{{- $names = append $names "bridge" }}
+{{- else }}
+{{- $users = regexReplaceAll ".*BRIDGE_PASSWORD.*\n" $users "" }}
+{{- end }}
 {{- if .Values.vm.enabled }}
 {{- $site := regexFind ".*SITE_ID.*\n" $users }}
 {{- $users = replace $site (print $site ($site | replace "SITE_ID" .Values.vm.site | replace "SITE_PASSWORD" "VM_PASSWORD")) $users }}

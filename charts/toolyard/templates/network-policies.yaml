@@ -1,7 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
 {{- $pods := dict }}
-{{- range list "gateway" "jobs" "research" "repos" "searxng" "executor" "vm" "migrate" "test" "tunnel" "postgres" "nats" }}
+{{- range list "gateway" "jobs" "research" "repos" "bridge" "searxng" "executor" "vm" "migrate" "test" "tunnel" "postgres" "nats" }}
 {{- $_ := set $pods . (dict "podSelector" (dict "matchLabels" (include "toolyard.selector" (list $ .) | fromYaml))) }}
 {{- end }}
 
@@ -50,18 +50,21 @@
 {{- $_ := set $rules "research" (dict "ingress" $metrics "egress" (concat (list $postgres $nats $web) $search $more)) }}
 {{- end }}
 {{- if .Values.repos.enabled }}
-{{- $models := list }}
+{{- $models := ternary (list $https) list .Values.bridge.enabled }}
 {{- range .Values.repos.modelPorts }}{{ $models = append $models (dict "ports" (list (dict "port" (int .)))) }}{{ end }}
 {{- $_ := set $rules "repos" (dict "ingress" $metrics "egress" (concat (list $postgres $nats) $models $more)) }}
+{{- end }}
+{{- if .Values.bridge.enabled }}
+{{- $_ := set $rules "bridge" (dict "ingress" $metrics "egress" (concat (list $postgres $nats $https) $more)) }}
 {{- end }}
 {{- if .Values.vm.enabled }}
 {{- $_ := set $rules "vm" (dict "ingress" $metrics "egress" (concat (list $nats $web) $more)) }}
 {{- end }}
 {{- if .Values.postgres.bundled }}
-{{- $_ := set $rules "postgres" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.research $pods.repos $pods.migrate) "ports" (list (dict "port" 5432))))) }}
+{{- $_ := set $rules "postgres" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.research $pods.repos $pods.bridge $pods.migrate) "ports" (list (dict "port" 5432))))) }}
 {{- end }}
 {{- if .Values.nats.bundled }}
-{{- $_ := set $rules "nats" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.research $pods.repos $pods.executor $pods.vm $pods.test) "ports" (list (dict "port" 4222))))) }}
+{{- $_ := set $rules "nats" (dict "ingress" (list (dict "from" (list $pods.gateway $pods.jobs $pods.research $pods.repos $pods.bridge $pods.executor $pods.vm $pods.test) "ports" (list (dict "port" 4222))))) }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

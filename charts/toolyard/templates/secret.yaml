@@ -1,7 +1,7 @@
 {{- if not .Values.existingSecret }}
 {{- $data := (lookup "v1" "Secret" .Release.Namespace (include "toolyard.name" .)).data | default dict }}
 {{- $known := len $data }}
-{{- range list "token" "secret-key" "postgres-password" "nats-gateway-password" "nats-jobs-password" "nats-research-password" "nats-repos-password" "nats-site-password" "nats-operator-password" "nats-vm-password" }}
+{{- range list "token" "secret-key" "postgres-password" "nats-gateway-password" "nats-jobs-password" "nats-research-password" "nats-repos-password" "nats-bridge-password" "nats-site-password" "nats-operator-password" "nats-vm-password" }}
 {{- if not (hasKey $data .) }}{{ $_ := set $data . (printf "%s%s" (ternary "ty_" "" (eq . "token")) (randAlphaNum 48) | b64enc) }}{{ end }}
 {{- end }}
 {{- if ne $known (len $data) }}

@@ -1,5 +1,6 @@
+{{- if and .Values.bridge.enabled (not .Values.repos.enabled) }}{{ fail "bridge.enabled needs repos.enabled" }}{{ end }}
 {{- $secret := include "toolyard.secret" . }}
-{{- range $service := list "gateway" "jobs" "executor" (ternary "research" "" .Values.research.enabled) (ternary "repos" "" .Values.repos.enabled) | compact }}
+{{- range $service := list "gateway" "jobs" "executor" (ternary "research" "" .Values.research.enabled) (ternary "repos" "" .Values.repos.enabled) (ternary "bridge" "" .Values.bridge.enabled) | compact }}
 {{- $values := get $.Values $service }}
 {{- $which := list $ $service }}
 ---

@@ -1,6 +1,7 @@
 //! The black-box tests, in one binary. A module's name is what `e2e/test.sh` selects a tier by.
 #![expect(clippy::unwrap_used, reason = "a test's helpers fail by panicking too")]
 
+mod bridge;
 mod compose;
 mod containers;
 mod delegation;

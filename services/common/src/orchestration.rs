@@ -38,6 +38,13 @@ struct Unreported {
     kept_bytes: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Parting {
+    Stays,
+    HandsBack,
+    Waits,
+}
+
 impl Held {
     pub fn log(&self, line: &str) {
         self.unreported.lock().log.extend(line.bytes().chain(*b"\n"));
@@ -52,7 +59,7 @@ impl Held {
     }
 
     /// `None` if the job service did not answer.
-    async fn report(&self, bus: &Bus, outcome: Option<&Outcome>, release: bool) -> Option<JobPhase> {
+    async fn report(&self, bus: &Bus, outcome: Option<&Outcome>, parting: Parting) -> Option<JobPhase> {
         let report = {
             let Unreported { log_offset, log, details, kept_bytes } = &*self.unreported.lock();
             let data = Bytes::copy_from_slice(&log[..log.len().min(MAX_LOG_PIECE_BYTES)]);
@@ -62,7 +69,8 @@ impl Held {
                 log: Some(LogPiece { offset: *log_offset, data, ..LogPiece::default() }),
                 details: details.clone(),
                 kept_bytes: *kept_bytes,
-                release,
+                release: parting == Parting::HandsBack || (parting == Parting::Waits && log.is_empty()),
+                waits: parting == Parting::Waits,
             }
         };
         let progress = bus.request_within(ANSWER_WITHIN, subjects::report_orchestration(), &report).await.ok()?;
@@ -85,10 +93,11 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Takes jobs of its kind and runs them until the service stops, when it hands them back.
+    /// Takes jobs of its kind and runs them until the service stops, when it hands them back. A job whose run gives
+    /// no outcome is `waiting` until its service resumes it.
     pub async fn start<Run>(self, run: impl Fn(Arc<Held>) -> Run + Send + 'static) -> anyhow::Result<()>
     where
-        Run: Future<Output = Outcome> + Send + 'static,
+        Run: Future<Output: Into<Option<Outcome>>> + Send + 'static,
     {
         let (waker, mut woken) = watch::channel(());
         let listener = waker.clone();
@@ -115,7 +124,7 @@ impl Worker {
                 });
                 let (holder, work, woken, waker) = (worker.clone(), run(held.clone()), woken.clone(), waker.clone());
                 worker.tasks.spawn(async move {
-                    holder.hold(&held, work, woken).await;
+                    holder.hold(&held, work.map(Into::into), woken).await;
                     drop(place);
                     waker.send_replace(());
                 });
@@ -124,7 +133,7 @@ impl Worker {
         Ok(())
     }
 
-    async fn hold(&self, held: &Held, work: impl Future<Output = Outcome>, mut woken: watch::Receiver<()>) {
+    async fn hold(&self, held: &Held, work: impl Future<Output = Option<Outcome>>, mut woken: watch::Receiver<()>) {
         let renew = async {
             loop {
                 tokio::select! {
@@ -132,7 +141,7 @@ impl Worker {
                     () = held.news.notified() => sleep(BETWEEN_REPORTS.min(self.heartbeat)).await,
                     Ok(()) = woken.changed() => {}
                 }
-                match held.report(&self.bus, None, false).await {
+                match held.report(&self.bus, None, Parting::Stays).await {
                     Some(JobPhase::Ended) => return,
                     Some(JobPhase::CancelRequested) => held.cancelled.cancel(),
                     _ => {}
@@ -141,21 +150,22 @@ impl Worker {
         };
         let outcome = tokio::select! {
             // Left to its lease, it would be taken again and panic again.
-            outcome = AssertUnwindSafe(work).catch_unwind() => outcome.unwrap_or_else(|_| Outcome {
+            outcome = AssertUnwindSafe(work).catch_unwind() => outcome.unwrap_or_else(|_| Some(Outcome {
                 ending: Ending::Exited.into(),
                 exit_code: Some(1),
                 error_code: "INTERNAL".to_owned(),
                 error: format!("A fault in the {} service. Its log has the cause.", self.kind),
                 ..Outcome::default()
-            }),
+            })),
             () = renew => return tracing::warn!(job = held.lease.job_id, "a job's lease was lost, so its work here ends"),
             () = self.tasks.stopping().cancelled() => {
-                held.report(&self.bus, None, true).await;
+                held.report(&self.bus, None, Parting::HandsBack).await;
                 return;
             }
         };
         let mut backoff = Backoff::up_to(self.heartbeat);
-        while held.report(&self.bus, Some(&outcome), false).await != Some(JobPhase::Ended) {
+        let parting = if outcome.is_some() { Parting::Stays } else { Parting::Waits };
+        while held.report(&self.bus, outcome.as_ref(), parting).await != Some(JobPhase::Ended) {
             backoff.pause().await;
         }
     }

@@ -67,6 +67,7 @@ impl Jobs {
         service.answer(subjects::take_orchestration(), orchestrations::take).await?;
         service.answer(subjects::report_orchestration(), orchestrations::report).await?;
         service.answer(subjects::find_orchestration(), orchestrations::find).await?;
+        service.answer(subjects::resume_orchestration(), orchestrations::resume).await?;
         service.answer_within(EXECUTOR_LIMIT, subjects::acquire_sandbox(), sandboxes::acquire).await?;
         service.answer_within(EXECUTOR_LIMIT, subjects::release_sandbox(), sandboxes::release).await?;
         let operator = service.clone();

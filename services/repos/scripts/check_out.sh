@@ -13,6 +13,7 @@ mkdir -p "$folder"
 cd "$folder" || exit
 find . -mindepth 1 -maxdepth 1 -exec rm -rf {} + 2> /dev/null || true
 git init --quiet --template= --object-format="$5"
+convert_nothing_if_raw .git
 [ -z "$4" ] || echo "$4" | tr ' ' '\n' | grep . > .git/shallow
 git -c core.fsync=none index-pack --stdin > /dev/null
 if [ -n "$3" ]; then git symbolic-ref HEAD "refs/heads/$3"; fi

@@ -12,6 +12,7 @@ git init --quiet --bare --template= --object-format="$format"
 printf '[core]\nlooseCompression = 0\nsafecrlf = false\nprotectHFS = true\n' >> "$GIT_DIR/config"
 mkdir -p "$GIT_DIR/info" "$folder"
 printf '%s\n' "$excludes" > "$GIT_DIR/info/exclude"
+convert_nothing_if_raw "$GIT_DIR"
 chmod u+rwx "$folder"
 cd "$folder" || exit
 export GIT_WORK_TREE="$PWD"

@@ -16,6 +16,13 @@ git() {
   command git -c core.hooksPath=/dev/null -c core.fsmonitor=false -c core.protectHFS -c gc.auto=0 "$@"
 }
 
+# With RAW, .gitattributes changes no file's bytes in the repository whose git folder is $1.
+convert_nothing_if_raw() {
+  [ -n "${RAW:-}" ] || return 0
+  mkdir -p "$1/info"
+  echo '* -text -ident -filter -working-tree-encoding' > "$1/info/attributes"
+}
+
 # In a sandbox, where the agent may have written any file.
 read_no_configuration() {
   export GIT_CONFIG_NOSYSTEM=1 GIT_CONFIG_GLOBAL=/dev/null XDG_CONFIG_HOME=/dev/null

@@ -4,11 +4,11 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use toolyard_catalog::{Code, Failure, JsonObject, Reply, excerpt, object};
 
-use crate::jobs::{TASKS_PATIENCE, persist};
 use crate::sandbox::OWN_FOLDER;
 use crate::store::Phase;
 use crate::task::{Follower, Task, UNTRUSTED, cancelled, seconds};
 use crate::workspace::quoted;
+use toolyard_common::calls::{TASKS_PATIENCE, persist};
 
 const STDOUT_CHARS: u64 = 15_000;
 const STDERR_CHARS: u64 = 5000;

@@ -4,13 +4,13 @@
 mod checks;
 mod delegation;
 mod git;
-mod jobs;
 mod metrics;
 mod models;
 mod sandbox;
 mod store;
 mod task;
 mod tools;
+mod upstream;
 mod workspace;
 
 use std::sync::Arc;
@@ -74,6 +74,9 @@ impl Repos {
         };
         bus.serve(tasks, subjects::repos_call(), call).await?;
         bus.serve(tasks, Sites::All.model(), move |request| models::answer(gateway.clone(), request)).await?;
+        let for_the_bridge = service.clone();
+        bus.serve(tasks, subjects::upstream(), move |request| upstream::answer(for_the_bridge.clone(), request))
+            .await?;
         for (kind, room) in places.clone() {
             let worker = Worker { bus: bus.clone(), tasks: tasks.clone(), kind, room, heartbeat: settings.heartbeat };
             let service = service.clone();
@@ -109,6 +112,7 @@ async fn upkeep(service: Arc<Service>) {
         // An outage is reported by the calls that it fails.
         let _ = service.store.prune().await;
         git::remove_abandoned(&service.settings).await;
+        git::remove_old_mirrors(&service.settings).await;
         tokio::time::sleep(service.settings.maintenance).await;
     }
 }

@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use sha2::{Digest, Sha256};
 use toolyard_catalog::{Code, Failure};
-use toolyard_proto::v1::{AcquireSandbox, Placement, Provenance};
+use toolyard_proto::v1::{AcquireSandbox, Placement, Provenance, TaskSpec};
 use toolyard_proto::{millis, subjects};
 
-use crate::git::{Layout, Scratch, Source, listed};
-use crate::jobs::{TASKS_PATIENCE, persist};
+use crate::git::{Layout, Mirror, Scratch, Source, listed};
 use crate::task::Task;
 use crate::workspace::{Input, Step, Workspace, disk_failure, quoted};
+use toolyard_common::calls::{TASKS_PATIENCE, persist};
 
 /// From the home, as in the scripts.
 pub const OWN_FOLDER: &str = ".toolyard-task";
@@ -34,15 +34,16 @@ pub struct PythonEnv {
 impl<'a> Task<'a> {
     /// The one that it has, or a new one.
     pub async fn sandbox(&self, how: AcquireSandbox) -> Result<Sandbox<'a>, Failure> {
+        let own = Some(&self.spec.profile).filter(|profile| !profile.is_empty());
         let request = AcquireSandbox {
             lease: Some(self.held.lease.clone()),
             principal: Some(self.caller.clone()),
-            profile: self.service.settings.file.delegation.profile.clone().unwrap_or_default(),
+            profile: own.or(self.service.settings.file.delegation.profile.as_ref()).cloned().unwrap_or_default(),
             like: self.spec.workspace.clone(),
             ..how
         };
         let placement: Placement =
-            persist(TASKS_PATIENCE, || self.service.ask(subjects::acquire_sandbox(), &request)).await?;
+            persist(TASKS_PATIENCE, || self.service.bus.ask(subjects::acquire_sandbox(), &request)).await?;
         let name = placement.workspace.as_ref().map(|workspace| workspace.name.clone()).unwrap_or_default();
         Ok(Sandbox { workspace: Workspace { name, logs_in: false, ..self.callers_workspace() }, placement })
     }
@@ -57,7 +58,7 @@ impl<'a> Task<'a> {
         let mut sandbox = self.sandbox(AcquireSandbox::default()).await?;
         if sandbox.placement.workspace.as_ref().is_some_and(|workspace| workspace.is_cut_off) {
             // An earlier replica had begun to fill it.
-            persist(TASKS_PATIENCE, || self.service.ask(subjects::release_sandbox(), &self.held.lease)).await?;
+            persist(TASKS_PATIENCE, || self.service.bus.ask(subjects::release_sandbox(), &self.held.lease)).await?;
             sandbox = self.sandbox(AcquireSandbox::default()).await?;
         }
         let provenance = sandbox.workspace.provenance().await?;
@@ -92,6 +93,15 @@ impl<'a> Task<'a> {
         Ok(Some(PythonEnv { tar, sha256, _scratch: scratch }))
     }
 
+    pub async fn fetch_source(&self, with_history: bool) -> Result<Source, Failure> {
+        let TaskSpec { repository, commit, upstream_job, .. } = self.spec;
+        if *upstream_job == 0 {
+            return Source::fetch(&self.callers_workspace(), repository, commit, with_history).await;
+        }
+        let mirror = Mirror::open(self.service, repository, *upstream_job).await?;
+        persist(TASKS_PATIENCE, || mirror.source(commit, with_history)).await
+    }
+
     /// Returns the checkout's folder too. With no branch, HEAD is detached.
     pub async fn check_out(
         &mut self,
@@ -99,19 +109,16 @@ impl<'a> Task<'a> {
         branch: &str,
         python_env: Option<&PythonEnv>,
     ) -> Result<(String, Source, Layout), Failure> {
-        let (began, spec, from) = (Instant::now(), self.spec, self.callers_workspace());
-        let source = match Source::fetch(&from, &spec.repository, &spec.commit, true).await {
+        let (began, spec) = (Instant::now(), self.spec);
+        let source = match self.fetch_source(true).await {
             Err(failure) if failure.is(Code::LimitExceeded) || failure.is(Code::ExitNonzero) => {
-                let source = Source::fetch(&from, &spec.repository, &spec.commit, false).await?;
+                let source = self.fetch_source(false).await?;
                 self.note(&format!("The checkout has no history. {}", failure.message));
                 source
             }
             fetched => fetched?,
         };
-        let args = [&spec.repository, &spec.commit, branch, &source.shallow, source.object_format()];
-        let mut step = Step::new("checking out the source", include_str!("../scripts/check_out.sh"), &args);
-        step.input = Input::File(&source.pack);
-        step.variables.extend(branch.is_empty().then(|| ("DETACHED", "1".to_owned())));
+        let step = source.checking_out(&spec.repository, branch);
         let (folder, layout) = tokio::try_join!(sandbox.printed(step), source.unpack(&self.service.settings))?;
         if !layout.submodules.is_empty() {
             self.note(&format!("Submodules are empty folders in the sandbox: {}.", listed(&layout.submodules)));

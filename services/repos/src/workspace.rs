@@ -16,7 +16,7 @@ use toolyard_proto::v1::*;
 use toolyard_proto::{ExecutorId, PIPE_PIECE_BYTES, SiteId};
 
 use crate::Service;
-use crate::jobs::{bus_failure, persist};
+use toolyard_common::calls::{bus_failure, persist};
 
 const PRELUDE: &str = include_str!("../scripts/prelude.sh");
 
@@ -90,7 +90,7 @@ impl Workspace<'_> {
     pub async fn provenance(&self) -> Result<Provenance, Failure> {
         let attempt = || async {
             let (site, executor, hold) = self.locate().await?;
-            self.service.ask(Executor(&site, executor).provenance(), &hold).await
+            self.service.bus.ask(Executor(&site, executor).provenance(), &hold).await
         };
         persist(self.patience, attempt).await
     }
@@ -98,7 +98,7 @@ impl Workspace<'_> {
     async fn locate(&self) -> Result<(SiteId, ExecutorId, Hold), Failure> {
         let request =
             PlaceRequest { principal: Some(self.caller.clone()), target: Some(Target::Workspace(self.name.clone())) };
-        let Placement { workspace, site, executor } = self.service.ask(subjects::place(), &request).await?;
+        let Placement { workspace, site, executor } = self.service.bus.ask(subjects::place(), &request).await?;
         Ok((site.parse()?, executor.parse()?, workspace.and_then(|workspace| workspace.hold).unwrap_or_default()))
     }
 
@@ -126,7 +126,7 @@ impl Workspace<'_> {
             script: Some(script),
             input: Some(input.reference()),
         };
-        let started = self.service.ask(Executor(&site, executor).pipe(), &request).await?;
+        let started = self.service.bus.ask(Executor(&site, executor).pipe(), &request).await?;
         let mut printed = bus.open_messages(&realm, started.output.unwrap_or_default()).map_err(bus_failure)?;
         while let Some(PipeOutput { data, end }) = printed.try_next().await.map_err(bus_failure)? {
             let fits = usize::try_from(room).unwrap_or(usize::MAX).min(data.len());

@@ -8,11 +8,12 @@ use toolyard_common::data_dir;
 use toolyard_common::settings::Settings;
 use toolyard_proto::SiteId;
 
-use crate::nats_users::{self, GATEWAY, JOBS, NatsUsers, OPERATOR, REPOS, RESEARCH};
+use crate::nats_users::{self, BRIDGE, GATEWAY, JOBS, NatsUsers, OPERATOR, REPOS, RESEARCH};
 use crate::sys;
 
 /// As in compose.yaml.
-const SERVICE_USERS: [(&str, u32); 4] = [(GATEWAY, 10001), (JOBS, 10002), (RESEARCH, 10003), (REPOS, 10004)];
+const SERVICE_USERS: [(&str, u32); 5] =
+    [(GATEWAY, 10001), (JOBS, 10002), (RESEARCH, 10003), (REPOS, 10004), (BRIDGE, 10005)];
 const NATS: &str = "nats:4222";
 
 #[derive(clap::Args)]

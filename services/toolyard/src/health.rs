@@ -7,6 +7,7 @@ use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use tokio::net::TcpListener;
+use toolyard_bridge::Bridge;
 use toolyard_common::settings::Settings;
 use toolyard_common::telemetry::metrics;
 use toolyard_executor::Executor;
@@ -24,6 +25,7 @@ pub struct Services {
     pub jobs: Option<Jobs>,
     pub research: Option<Research>,
     pub repos: Option<Repos>,
+    pub bridge: Option<Bridge>,
     pub executor: Option<Executor>,
 }
 
@@ -59,6 +61,9 @@ impl Services {
         if let Some(repos) = self.repos {
             repos.readiness().await?;
         }
+        if let Some(bridge) = self.bridge {
+            bridge.readiness().await?;
+        }
         if let Some(executor) = self.executor { executor.readiness().await } else { Ok(()) }
     }
 
@@ -69,6 +74,9 @@ impl Services {
         gauges.extend(self.repos.iter().map(Repos::gauges));
         if let Some(jobs) = self.jobs {
             gauges.push(jobs.gauges().await);
+        }
+        if let Some(bridge) = self.bridge {
+            gauges.push(bridge.gauges().await);
         }
         metrics::page(&gauges)
     }

@@ -52,6 +52,11 @@ enum Command {
     Research,
     /// Run the repos service alone, for delegation and checks (needs NATS_URL, DATABASE_URL and git)
     Repos,
+    /// Run the GitHub bridge alone (needs NATS_URL, DATABASE_URL and a credential), or give the running one a command
+    Bridge {
+        #[command(subcommand)]
+        command: Option<operator::bridge::BridgeCommand>,
+    },
     /// Parse documents for the research service, which starts this
     #[command(hide = true)]
     Parser { seconds: u32 },
@@ -117,6 +122,8 @@ fn main() -> ExitCode {
         Command::Jobs => service("toolyard-jobs", roles::jobs),
         Command::Research => service("toolyard-research", roles::research),
         Command::Repos => service("toolyard-repos", roles::repos),
+        Command::Bridge { command: None } => service("toolyard-bridge", roles::bridge),
+        Command::Bridge { command: Some(command) } => operate(command, operator::bridge::run),
         Command::Parser { seconds } => toolyard_research::run_parser(seconds),
         Command::Executor => service("toolyard-executor", roles::executor),
         Command::Migrate => with_settings(roles::migrate),
@@ -144,6 +151,7 @@ fn main() -> ExitCode {
     };
     match done {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<operator::bridge::NotReady>() => ExitCode::from(3),
         Err(error) => {
             eprintln!("toolyard: {error:#}");
             ExitCode::FAILURE
@@ -180,8 +188,8 @@ fn operate<C>(command: C, run: impl AsyncFnOnce(&Settings, C) -> Result<()>) -> 
 }
 
 /// A reader that has gone, such as `head`, is no error.
-fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
+fn print(text: &(impl AsRef<[u8]> + ?Sized)) -> Result<()> {
+    match std::io::stdout().write_all(text.as_ref()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }

@@ -16,6 +16,7 @@ pub const GATEWAY: &str = "gateway";
 pub const JOBS: &str = "jobs";
 pub const RESEARCH: &str = "research";
 pub const REPOS: &str = "repos";
+pub const BRIDGE: &str = "bridge";
 /// Unrestricted: for the operator's commands, and for a `serve` on another's NATS.
 pub const OPERATOR: &str = "operator";
 
@@ -45,7 +46,7 @@ impl NatsUsers {
             read => serde_json::from_slice(&read?).with_context(|| format!("{} is damaged", stored.display()))?,
         };
         let mut users = Self { passwords: before.clone() };
-        [GATEWAY, JOBS, RESEARCH, REPOS, OPERATOR].into_iter().for_each(|name| users.add(name));
+        [GATEWAY, JOBS, RESEARCH, REPOS, BRIDGE, OPERATOR].into_iter().for_each(|name| users.add(name));
         change(&mut users)?;
         // Written only on a change, so that a server still starts on a full disk.
         if users.passwords != before {
@@ -79,6 +80,7 @@ impl NatsUsers {
                 (JOBS, _) => Permissions::jobs(),
                 (RESEARCH, _) => Permissions::research(),
                 (REPOS, _) => Permissions::repos(),
+                (BRIDGE, _) => Permissions::bridge(),
                 (OPERATOR, _) => Permissions { publish: vec![">".to_owned()], subscribe: vec![">".to_owned()] },
                 (_, site) => Permissions::site(&site?),
             };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
+use toolyard_bridge::Bridge;
 use toolyard_common::bus::{Bus, Role};
 use toolyard_common::settings::{LogFormat, Secret, Settings};
 use toolyard_executor::Executor;
@@ -64,6 +65,18 @@ pub async fn repos(settings: Arc<Settings>, stop: CancellationToken) -> Result<(
     tracing::info!("the repos service is ready");
     stop.cancelled().await;
     repos.stop().await;
+    Ok(())
+}
+
+pub async fn bridge(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    Bridge::check(&settings)?;
+    let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("bridge")).await?;
+    let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
+    let bridge = Bridge::start(settings.clone(), bus, pool).await?;
+    Services { bridge: Some(bridge.clone()), ..Services::default() }.serve_health(&settings).await?;
+    tracing::info!("the bridge is ready");
+    stop.cancelled().await;
+    bridge.stop().await;
     Ok(())
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use tokio_util::sync::CancellationToken;
+use toolyard_bridge::Bridge;
 use toolyard_common::bus::{Bus, Role};
 use toolyard_common::settings::{Backend, Settings};
 use toolyard_executor::Executor;
@@ -33,6 +34,7 @@ pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()>
     private::Programs::find(&settings)?;
     Executor::check(&settings)?;
     Research::check(&settings)?;
+    settings.file.bridge.iter().try_for_each(|_| Bridge::check(&settings))?;
     let listening = Listening::open(settings.clone()).await?;
     let ownership = early.map_or_else(take, Ok)?;
     let folder = settings.main_folder().display().to_string();
@@ -61,6 +63,7 @@ pub struct Server {
     jobs: Jobs,
     research: Option<Research>,
     repos: Repos,
+    bridge: Option<Bridge>,
     private: Vec<Supervised>,
     _ownership: Ownership,
 }
@@ -76,7 +79,7 @@ impl Server {
                     .map(|(options, process)| (options, Some(process)))?,
             };
             // A pool each, so that a flood of wrong tokens cannot keep a lease from being renewed.
-            let others: [_; 3] = std::array::from_fn(|_| database::pool(options.clone()));
+            let others: [_; 4] = std::array::from_fn(|_| database::pool(options.clone()));
             anyhow::Ok((database::open(options).await?, others, process))
         };
         let nats = async {
@@ -89,12 +92,19 @@ impl Server {
                 Ok(())
             })?;
             let (address, process) = private::nats::start(&settings, &programs).await?;
-            let names = [nats_users::JOBS, nats_users::GATEWAY, nats_users::RESEARCH, nats_users::REPOS, &site];
+            let names = [
+                nats_users::JOBS,
+                nats_users::GATEWAY,
+                nats_users::RESEARCH,
+                nats_users::REPOS,
+                nats_users::BRIDGE,
+                &site,
+            ];
             Ok((names.map(|name| users.url(name, &address)), Some(process)))
         };
         let (
-            (jobs_pool, [gateway_pool, research_pool, repos_pool], postgres),
-            ([jobs_url, gateway_url, research_url, repos_url, site_url], nats),
+            (jobs_pool, [gateway_pool, research_pool, repos_pool, bridge_pool], postgres),
+            ([jobs_url, gateway_url, research_url, repos_url, bridge_url, site_url], nats),
         ) = tokio::try_join!(postgres, nats)?;
 
         let jobs_bus = Bus::connect(&settings, &jobs_url, Role::Service(nats_users::JOBS)).await?;
@@ -110,6 +120,11 @@ impl Server {
         let executor = Executor::start(settings.clone(), &site_url).await?;
         // Before the gateway answers anyone, so that the first call finds a worker.
         executor.registered().await?;
+        let mut bridge = None;
+        if settings.file.bridge.is_some() {
+            let bus = Bus::connect(&settings, &bridge_url, Role::Service(nats_users::BRIDGE)).await?;
+            bridge = Some(Bridge::start(settings.clone(), bus, bridge_pool).await?);
+        }
         let url = listening.local_url.join("mcp")?;
         let gateway = listening.serve(gateway_bus, gateway_pool).await?;
         let services = Services {
@@ -117,6 +132,7 @@ impl Server {
             jobs: Some(jobs.clone()),
             research: research.clone(),
             repos: Some(repos.clone()),
+            bridge: bridge.clone(),
             executor: Some(executor.clone()),
         };
         services.serve_health(&settings).await?;
@@ -127,6 +143,7 @@ impl Server {
             jobs,
             research,
             repos,
+            bridge,
             private: [postgres, nats].into_iter().flatten().collect(),
             _ownership: ownership,
         })
@@ -135,6 +152,9 @@ impl Server {
     /// Intake first and storage last, so that every call in hand gets its answer.
     pub async fn stop(self) {
         self.gateway.take_leave().await;
+        if let Some(bridge) = self.bridge {
+            bridge.stop().await;
+        }
         self.jobs.end_waits();
         let research = async {
             if let Some(research) = self.research {

@@ -73,7 +73,7 @@ impl Stack {
         let fingerprint = self.attempt(
             "docker run --rm --network none -v toolyard_site:/site toolyard-test/debian cat /site/site/fingerprint",
         );
-        let _ = self.attempt("docker-compose --profile tls --profile vm down --volumes --timeout 1");
+        let _ = self.attempt("docker-compose --profile tls --profile vm --profile bridge down --volumes --timeout 1");
         fingerprint.iter().for_each(|fingerprint| self.engine.remove_site(fingerprint));
     }
 }
@@ -223,6 +223,12 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     assert_contains(&operator.sh("git -C python-task-* log --oneline").await, "Add mean");
 
     a_vm_worker_can_be_added(&stack, &ann).await;
+
+    let config = stack.folder.join("config/toolyard.toml");
+    fs::write(&config, fs::read_to_string(&config).unwrap() + crate::bridge::WITH_NO_GITHUB).unwrap();
+    stack.run("echo TOOLYARD_BRIDGE_TOKEN=its-own > bridge.env && docker-compose --profile bridge up --detach --wait");
+    assert_contains(&stack.run("docker-compose run --rm -T toolyard bridge status"), r#""available": true"#);
+    assert!(!stack.run("docker-compose exec -T repos env").contains("its-own"));
 
     // The tunnel needs Cloudflare, so it is only rendered.
     assert_contains(

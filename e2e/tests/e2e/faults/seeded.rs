@@ -88,7 +88,9 @@ async fn no_job_is_lost_or_repeated() {
     let submit = async {
         let mut callers = JoinSet::new();
         for number in 0..u32::try_from(jobs).unwrap() {
-            while faults_done.get() < spans.len() && interval * number > spans[..=faults_done.get()].iter().sum() {
+            while faults_done.get() < spans.len()
+                && interval * number > spans[..=faults_done.get()].iter().sum::<Duration>()
+            {
                 sleep(Duration::from_millis(20)).await;
             }
             callers.spawn(Caller::new(&clients, number as usize, seed).run());

@@ -258,7 +258,8 @@ async fn metrics_count_calls_queues_and_workers_and_have_all_that_the_dashboard_
         let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
         words.filter(|word| word.starts_with("toolyard_")).map(String::from).collect()
     };
-    // These count work in sandboxes, and `sandbox::tasks` sees them.
+    // `sandbox::tasks` and `bridge::operating` see these.
+    let page = page + "toolyard_bridge_runs ";
     let page = page + "toolyard_delegations_total toolyard_model_requests_total toolyard_model_tokens_total";
     for file in [
         "charts/toolyard/files/alerts.yaml",

@@ -35,6 +35,7 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
         "gateway": scaled, "jobs": scaled, "executor": { "autoscaling": { "enabled": true, "queueDepth": 4 } },
         "research": { "secretSettings": "search-keys" }, "searxng": { "enabled": true },
         "repos": { "secretSettings": "model-keys", "modelPorts": [9443] },
+        "bridge": { "enabled": true, "secretSettings": "github" },
         "extraEnv": [{ "name": "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "value": "http://$(HOST_IP):4999/v1/traces" }],
         "postgres": { "bundled": false, "urlSecret": "database", "port": 6432 },
         "nats": { "bundled": false, "urlsSecret": "bus" },
@@ -72,6 +73,11 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
     assert!(research.contains("search-keys") && !research.contains("sign-in") && !executor.contains("search-keys"));
     let has_keys = |object: &&Value| object.to_string().contains("model-keys");
     assert_eq!(objects.iter().filter(has_keys).collect::<Vec<_>>(), [find(&objects, "Deployment", "t-toolyard-repos")]);
+    let has_token = |object: &&Value| object.to_string().contains(r#""secretRef":{"name":"github"}"#);
+    assert_eq!(
+        objects.iter().filter(has_token).collect::<Vec<_>>(),
+        [find(&objects, "Deployment", "t-toolyard-bridge")]
+    );
     let ways_out = find(&objects, "NetworkPolicy", "t-toolyard-repos")["spec"]["egress"].to_string();
     assert!(ways_out.contains("9443") && ways_out.contains("4999"), "{ways_out}");
     assert!(!render(&json!({ "research": { "enabled": false } })).unwrap().contains("t-toolyard-research"));
@@ -80,7 +86,7 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
         "toolyard_executor_queue_depth",
     );
     let egress = find(&objects, "NetworkPolicy", "t-toolyard-jobs")["spec"]["egress"].clone();
-    assert_eq!(egress, json!([6432, 4222, 4318].map(|port| json!({ "ports": [{ "port": port }] }))));
+    assert_eq!(egress, json!([6432, 4222, 4999].map(|port| json!({ "ports": [{ "port": port }] }))));
     assert!(!objects.iter().any(|object| object["kind"] == "Secret" || object["kind"] == "StatefulSet"));
 }
 

@@ -177,10 +177,12 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
         "workspaces": { "image": WORKSPACE_IMAGE },
         "postgres": { "image": "toolyard-test/postgres" },
         "nats": { "image": "toolyard-test/nats" },
-        "config": format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'\nwarm = 0\n[code]\ntimeout = '20s'"),
+        "config": format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'\nwarm = 0\n[code]\ntimeout = '20s'{}", crate::bridge::WITH_NO_GITHUB),
         "settings": { "TOOLYARD_MAINTENANCE_SECONDS": 3 },
         "gateway": small, "jobs": small, "research": small, "repos": small, "executor": small,
+        "bridge": { "enabled": true, "secretSettings": "github", "resources": small["resources"] },
     });
+    services.run("create secret generic github --from-literal TOOLYARD_BRIDGE_TOKEN=its-own");
     let notes = release.helm("install toolyard CHART --values -", values).await;
 
     // The notes' own command gives the token.
@@ -206,6 +208,8 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     assert_eq!(operator.run_code("python", "print(6 * 7)").await.succeeded().stdout(), "42\n");
     services.run("rollout status deploy/toolyard-repos --timeout 2m");
     crate::delegation::checks_are_run(&operator).await;
+    services.run("rollout status deploy/toolyard-bridge --timeout 2m");
+    assert_contains(&release.operate("bridge status"), r#""available": true"#);
     assert_contains(&release.helm("test toolyard --logs", Value::Null).await, "A command ran in a new workspace.");
     operator.call("host_exec", json!({ "command": "true" })).await.failed("HOST_EXEC_DISABLED", &[]);
     for (component, port) in [("postgres", 5432), ("nats", 4222), ("gateway", 8100), ("executor", 8101)] {
@@ -264,8 +268,9 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     let has_migration =
         || release.sql("toolyard", "SELECT count(*) FROM toolyard._sqlx_migrations WHERE version = 9999") == "1";
     let runs = |tag: &str| {
-        let pods =
-            ["gateway", "jobs", "research", "repos", "executor"].into_iter().flat_map(|service| release.pods(service));
+        let pods = ["gateway", "jobs", "research", "repos", "bridge", "executor"]
+            .into_iter()
+            .flat_map(|service| release.pods(service));
         pods.into_iter().all(|pod| pod["spec"]["containers"][0]["image"] == format!("{SERVICES_IMAGE}:{tag}"))
     };
     let assert_no_token_is_logged = || {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer};
 
+use super::bridge::Bridge;
 use super::{Backend, CodeRuns, Delegation, Harness, Language, Model, Profile, parse, read_text};
 
 pub(super) static SHIPPED: LazyLock<ConfigFile> =
@@ -32,6 +33,7 @@ pub struct ConfigFile {
     pub models: BTreeMap<String, Model>,
     #[serde(default)]
     pub(super) harnesses: BTreeMap<String, Harness>,
+    pub bridge: Option<Bridge>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -67,8 +69,9 @@ impl ConfigFile {
             bail!("{}, line {}: {}", path.display(), line + 1, error.message())
         })?;
         file.check().with_context(|| path.display().to_string())?;
-        for script in file.profiles.values_mut().filter_map(|profile| profile.setup.as_mut()) {
-            *script = path.with_file_name("").join(&script);
+        let manifests = file.bridge.iter_mut().filter_map(|bridge| bridge.manifests.as_mut());
+        for named in file.profiles.values_mut().filter_map(|profile| profile.setup.as_mut()).chain(manifests) {
+            *named = path.with_file_name("").join(&named);
         }
         Ok(file)
     }
@@ -93,6 +96,7 @@ impl ConfigFile {
             language.check(name).with_context(|| format!("languages.{name}"))?;
         }
         self.check_delegation()?;
+        self.bridge.iter().try_for_each(|bridge| bridge.check(self)).context("bridge")?;
         self.code.check().context("code")
     }
 }

@@ -356,6 +356,12 @@ settings! {
         /// Another folder that `python_env` may be in.
         "AGENTBOX_VENVS" = "" => venvs_root: Option<PathBuf> = optional(path);
     }
+    "The GitHub bridge" {
+        /// The token with which it reads issues, comments and pushes.
+        "TOOLYARD_BRIDGE_TOKEN" = "" => bridge_token: Option<Secret> = optional(secret);
+        /// In its place, the private key of the GitHub App that `bridge.app_id` names, as PEM.
+        "TOOLYARD_BRIDGE_APP_KEY" = "" => bridge_app_key: Option<Secret> = optional(secret);
+    }
     "Admission (for each executor)" {
         /// Slots for commands and jobs. Unset: four for each core, and at least 8.
         "MCP_EXEC_MAX_CONCURRENT" = "" => slots: Option<u32> = optional(number(1..=4096));
@@ -416,8 +422,11 @@ settings! {
 }
 
 /// Each older name, with the setting that it stands for.
-pub(super) const OLDER_NAMES: &[(&str, &str)] =
-    &[("ENABLE_WINDOWS_HOST_EXEC", "ENABLE_HOST_EXEC"), ("AGENTBOX_MCP_TOKEN", "TOOLYARD_TOKEN")];
+pub(super) const OLDER_NAMES: &[(&str, &str)] = &[
+    ("ENABLE_WINDOWS_HOST_EXEC", "ENABLE_HOST_EXEC"),
+    ("AGENTBOX_MCP_TOKEN", "TOOLYARD_TOKEN"),
+    ("DEVBRIDGE_GITHUB_TOKEN", "TOOLYARD_BRIDGE_TOKEN"),
+];
 
 /// The secrets. Each can also be given as `NAME_FILE`.
 pub(super) const FROM_FILES: &[&str] = &[
@@ -425,6 +434,8 @@ pub(super) const FROM_FILES: &[&str] = &[
     "NATS_URL",
     "OTEL_EXPORTER_OTLP_HEADERS",
     "TOOLYARD_BRAVE_API_KEY",
+    "TOOLYARD_BRIDGE_APP_KEY",
+    "TOOLYARD_BRIDGE_TOKEN",
     "TOOLYARD_GITHUB_CLIENT_SECRET",
     "TOOLYARD_OIDC_CLIENT_SECRET",
     "TOOLYARD_SECRET_KEY",

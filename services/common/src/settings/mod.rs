@@ -1,6 +1,7 @@
 //! Settings: the environment, then `.env` in the current folder, and `toolyard.toml` for what has structure.
 //! Each is declared once, in [`declared`], and all are checked before a port opens.
 
+pub mod bridge;
 mod code;
 mod config_file;
 mod declared;

@@ -52,8 +52,9 @@ impl Store {
                        UPDATE jobs SET heartbeat_at = now(), outcome = $8, completed_at = CASE WHEN $7::text IS NOT NULL THEN now() END,
                            log_bytes[1] = log_bytes[1] + CASE WHEN log_bytes[1] = $3 THEN length($4::bytea) ELSE 0 END,
                            details = coalesce(nullif($5, ''), details), kept_bytes = CASE $5 WHEN '' THEN kept_bytes ELSE $6 END,
-                           status = coalesce($7, CASE WHEN $9 AND status = 'running' THEN 'queued' ELSE status END),
-                           lease_until_ms = CASE WHEN $7 IS NULL AND NOT ($9 AND status = 'running')
+                           status = coalesce($7, CASE WHEN $9 AND status = 'running' AND $11 THEN 'waiting'
+                               WHEN $9 AND (status = 'running' OR $11) THEN 'queued' ELSE status END),
+                           lease_until_ms = CASE WHEN $7 IS NULL AND NOT ($9 AND (status = 'running' OR $11))
                                THEN (SELECT now_ms FROM lease_clock) + $10 END
                        WHERE seq = $1 AND epoch = $2 AND sort = 'orchestration' AND lease_until_ms IS NOT NULL
                        RETURNING seq, owner, status, log_bytes, gap_start, gap_end
@@ -69,8 +70,14 @@ impl Store {
         let update = update.bind(&report.details).bind(report.kept_bytes.cast_signed());
         let update = update.bind(outcome.map(Outcome::status)).bind(outcome.map(Outcome::encode_to_vec));
         let job: Option<Reported> =
-            update.bind(report.release).bind(sql_millis(lease)).fetch_optional(&self.pool).await?;
+            update.bind(report.release).bind(sql_millis(lease)).bind(report.waits).fetch_optional(&self.pool).await?;
         Ok(job.map(|job| progress(job.status, &job.log)))
+    }
+
+    /// False unless it was waiting.
+    pub async fn resume_orchestration(&self, owner: OwnerId, id: &JobId) -> sqlx::Result<bool> {
+        let sql = "UPDATE jobs SET status = 'queued' WHERE owner = $1 AND id = $2 AND status = 'waiting'";
+        Ok(sqlx::query(sql).bind(owner).bind(id).execute(&self.pool).await?.rows_affected() == 1)
     }
 
     pub async fn is_leased(&self, lease: &Lease) -> sqlx::Result<bool> {

@@ -60,6 +60,14 @@ pub async fn report(service: Arc<Service>, request: Request<OrchestrationReport>
     Ok(progress)
 }
 
+pub async fn resume(service: Arc<Service>, request: Request<FindOrchestration>) -> Result<Empty> {
+    let FindOrchestration { owner, job_id: id, kind } = request.body;
+    if service.store.resume_orchestration(owner.parse()?, &job_id(&id)?).await? {
+        service.wake_service(&kind).await;
+    }
+    Ok(Empty {})
+}
+
 pub async fn find(service: Arc<Service>, request: Request<FindOrchestration>) -> Result<FoundOrchestration> {
     let FindOrchestration { owner, job_id: id, kind } = request.body;
     let job = super::find(&service, owner.parse()?, &job_id(&id)?).await?;

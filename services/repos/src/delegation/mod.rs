@@ -17,12 +17,12 @@ use toolyard_proto::{PROXY_ADDRESS, millis};
 use self::status::judge;
 use self::transcript::Transcript;
 use crate::git::{Layout, Sealed, Sealing, Source};
-use crate::jobs::{TASKS_PATIENCE, persist};
 use crate::sandbox::{OWN_FOLDER, WITH_LOCAL_PROGRAMS};
 use crate::store::{Phase, Store, Usage};
 use crate::task::{Follower, Ran, Task, UNTRUSTED, cancelled, seconds};
 use crate::workspace::{Workspace, quoted};
 use crate::{metrics, models};
+use toolyard_common::calls::{TASKS_PATIENCE, persist};
 
 pub const PREAMBLE: &str = include_str!("preamble.md");
 const GUIDE: &str = include_str!("guide.md");
@@ -101,6 +101,10 @@ pub async fn run(task: &mut Task<'_>) -> Result<Reply, Failure> {
         delivered.map(|()| commit)
     });
     let failure = match saved {
+        Ok(commit) if spec.upstream_job != 0 => {
+            fields.extend(object! { "commit": commit });
+            failure.map(|(code, cause)| Failure::new(code, cause))
+        }
         Ok(commit) => {
             held.log(&format!("The status is {status}, and the work is on {branch}."));
             let next_steps = format!(
@@ -206,7 +210,7 @@ async fn seal(
 ) -> Result<(Sealed, Result<(), Failure>), Failure> {
     let (spec, callers, folder) = (task.spec, task.callers_workspace(), &task.state.folder);
     let fetch = || async {
-        let source = Source::fetch(&callers, &spec.repository, &spec.commit, false).await?;
+        let source = task.fetch_source(false).await?;
         let layout = source.unpack(&task.service.settings).await?;
         Ok((source, layout))
     };
@@ -239,8 +243,14 @@ async fn seal(
         }
     };
     let branch = branch_of(&spec.id);
-    let delivered =
-        insist(task, |_| true, || source.deliver(&callers, &spec.repository, &branch, &sealed.commit)).await;
+    let deliver = || async {
+        if spec.upstream_job == 0 {
+            return source.deliver(&callers, &spec.repository, &branch, &sealed.commit).await;
+        }
+        let pack = source.pack_of(&sealed.commit).await?;
+        task.service.store.keep_commit(spec.upstream_job, &sealed.commit, &spec.commit, &pack).await
+    };
+    let delivered = insist(task, |_| true, deliver).await;
     Ok((sealed, delivered))
 }
 

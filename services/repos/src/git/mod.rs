@@ -2,6 +2,8 @@
 //! caller's repository when it is needed, and only file contents from a sandbox are ever added to it.
 
 mod changes;
+mod contents;
+mod mirror;
 mod seal;
 
 use std::collections::HashSet;
@@ -16,7 +18,9 @@ use tokio::process::Command;
 use toolyard_catalog::{Code, Failure, text};
 use toolyard_common::data_dir;
 use toolyard_common::settings::Settings;
+use toolyard_proto::v1::Authorship;
 
+pub use self::mirror::{Mirror, remove_old_mirrors};
 pub use self::seal::{AUTHOR_EMAIL, Sealed, Sealing};
 use crate::workspace::{Input, Step, Workspace, disk_failure};
 
@@ -101,12 +105,8 @@ impl Source {
         let (sent, pack) = (scratch.join("sent"), scratch.join("source.pack"));
         let args = [repository, commit, if with_history { "history" } else { "" }];
         let step = Step::new("reading the repository", include_str!("../../scripts/send.sh"), &args);
-        let too_large = || {
-            let message = format!("The repository is over the limit of {max_bytes} bytes (delegation.max_source).");
-            Failure::new(Code::LimitExceeded, message)
-        };
         if from.download(step, &sent, max_bytes).await?.is_cut {
-            return Err(too_large());
+            return Err(too_large(settings));
         }
         let split = async {
             let (mut sent, mut shallow) =
@@ -116,12 +116,20 @@ impl Source {
         };
         let shallow = split.await.map_err(disk_failure)?;
         let _ = tokio::fs::remove_file(sent).await;
-        let shallow = shallow.strip_suffix('\n').ok_or_else(too_large)?.trim().to_owned();
+        let shallow = shallow.strip_suffix('\n').ok_or_else(|| too_large(settings))?.trim().to_owned();
         Ok(Self { scratch, commit: commit.to_owned(), shallow, pack })
     }
 
     pub fn object_format(&self) -> &'static str {
         if self.commit.len() == 64 { "sha256" } else { "sha1" }
+    }
+
+    /// `place` is where the checkout would best be. With no branch, HEAD is detached.
+    pub fn checking_out(&self, place: &str, branch: &str) -> Step<'_> {
+        let args = [place, &self.commit, branch, &self.shallow, self.object_format()];
+        let mut step = Step::new("checking out the source", include_str!("../../scripts/check_out.sh"), &args);
+        step.variables.extend(branch.is_empty().then(|| ("DETACHED", "1".to_owned())));
+        Step { input: Input::File(&self.pack), ..step }
     }
 
     /// Makes the repository, which the other methods need.
@@ -163,38 +171,41 @@ impl Source {
         branch: &str,
         commit: &str,
     ) -> Result<(), Failure> {
-        let revisions = format!("{commit}\n^{}\n", self.commit);
-        let name =
-            self.line(&["pack-objects", "--quiet", "--revs", "--window=0", "sealed"], revisions.as_bytes()).await?;
-        let pack = self.scratch.join(&format!("sealed-{name}.pack"));
+        let pack = self.pack_of(commit).await?;
         let index = tokio::fs::metadata(pack.with_extension("idx")).await.map_err(disk_failure)?;
         let args = [repository, branch, commit, if index.len() > MAX_INDEX_OF_A_SMALL_PACK { "large" } else { "" }];
         let step = Step::new("storing the branch", include_str!("../../scripts/deliver.sh"), &args);
         to.printed(Step { input: Input::File(&pack), ..step }).await.map(drop)
     }
 
-    /// No variable of this process, and so no provider's key, reaches it.
-    fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new("/bin/sh");
-        command.args([
-            "-c",
-            LIMITS,
-            "git",
-            "-c",
-            "core.protectHFS",
-            "-c",
-            "core.fsync=none",
-            "-c",
-            "core.quotePath=false",
-        ]);
-        command.args(args).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        command
-            .env("GIT_DIR", self.scratch.join("git"))
-            .env("GIT_CONFIG_NOSYSTEM", "1")
-            .current_dir(self.scratch.join(""));
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
-        command
+    /// What the commit adds to the base.
+    pub async fn pack_of(&self, commit: &str) -> Result<PathBuf, Failure> {
+        let revisions = format!("{commit}\n^{}\n", self.commit);
+        let name =
+            self.line(&["pack-objects", "--quiet", "--revs", "--window=0", "sealed"], revisions.as_bytes()).await?;
+        Ok(self.scratch.join(&format!("sealed-{name}.pack")))
     }
+}
+
+impl Git for Source {
+    fn command(&self, args: &[&str]) -> Command {
+        command(&self.scratch.join("git"), &self.scratch, args)
+    }
+}
+
+/// No variable of this process, and so no provider's key, reaches it.
+fn command(repository: &Path, scratch: &Scratch, args: &[&str]) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", LIMITS, "git"]);
+    command.args(["core.protectHFS", "core.fsync=none", "core.quotePath=false"].iter().flat_map(|one| ["-c", one]));
+    command.args(args).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command.env("GIT_DIR", repository).env("GIT_CONFIG_NOSYSTEM", "1").current_dir(scratch.join(""));
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    command
+}
+
+trait Git {
+    fn command(&self, args: &[&str]) -> Command;
 
     async fn git(&self, args: &[&str], input: &[u8]) -> Result<Vec<u8>, Failure> {
         match run(&mut self.command(args), input, MAX_LISTING_BYTES).await? {
@@ -208,6 +219,14 @@ impl Source {
     async fn line(&self, args: &[&str], input: &[u8]) -> Result<String, Failure> {
         Ok(String::from_utf8_lossy(&self.git(args, input).await?).trim().to_owned())
     }
+
+    /// With no parent if that is empty.
+    async fn commit_tree(&self, tree: &str, parent: &str, by: &Authorship) -> Result<String, Failure> {
+        let parent = if parent.is_empty() { String::new() } else { format!("parent {parent}\n") };
+        let signature = format!("{} {} +0000", by.author, by.unix_seconds);
+        let object = format!("tree {tree}\n{parent}author {signature}\ncommitter {signature}\n\n{}\n", by.message);
+        self.line(&["hash-object", "-t", "commit", "-w", "--stdin"], object.as_bytes()).await
+    }
 }
 
 struct Printed {
@@ -215,12 +234,25 @@ struct Printed {
     stderr: String,
     /// The command was ended there.
     is_cut: bool,
+    code: Option<i32>,
+}
+
+fn too_large(settings: &Settings) -> Failure {
+    let max_bytes = settings.file.delegation.max_source();
+    let message = format!("The repository is over the limit of {max_bytes} bytes (delegation.max_source).");
+    Failure::new(Code::LimitExceeded, message)
+}
+
+fn failed(said: &str) -> Failure {
+    Failure::new(Code::GitFailed, format!("git failed in the repos service: {}", text::suffix(said.trim(), 1000)))
 }
 
 async fn run(command: &mut Command, input: &[u8], max_bytes: u64) -> Result<Printed, Failure> {
-    let failed = |said: &str| {
-        Failure::new(Code::GitFailed, format!("git failed in the repos service: {}", text::suffix(said.trim(), 1000)))
-    };
+    run_allowing(0, command, input, max_bytes).await
+}
+
+/// For a command whose exit code `answer` is no failure.
+async fn run_allowing(answer: i32, command: &mut Command, input: &[u8], max_bytes: u64) -> Result<Printed, Failure> {
     let mut child = command.spawn().map_err(|error| failed(&error.to_string()))?;
     let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
     let (mut printed, mut said) = (Vec::new(), Vec::new());
@@ -234,10 +266,11 @@ async fn run(command: &mut Command, input: &[u8], max_bytes: u64) -> Result<Prin
     };
     tokio::join!(feed, read, listen);
     let (is_cut, stderr) = (printed.len() as u64 > max_bytes, String::from_utf8_lossy(&said).into_owned());
-    if !child.wait().await.is_ok_and(|status| status.success() || is_cut) {
+    let code = child.wait().await.ok().and_then(|status| status.code());
+    if !is_cut && code != Some(0) && code != Some(answer) {
         return Err(failed(&stderr));
     }
-    Ok(Printed { stdout: printed, stderr, is_cut })
+    Ok(Printed { stdout: printed, stderr, is_cut, code })
 }
 
 fn split_once(bytes: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {
@@ -250,4 +283,9 @@ pub fn listed(paths: &[impl AsRef<[u8]>]) -> String {
         paths.iter().take(10).map(|path| toolyard_catalog::excerpt(&String::from_utf8_lossy(path.as_ref()), 200));
     let more = paths.len().checked_sub(10).filter(|more| *more > 0).map(|more| format!("and {more} more"));
     shown.map(|path| format!("{path:?}")).chain(more).collect::<Vec<_>>().join(", ")
+}
+
+/// No two paths give the same text, unless one is not UTF-8 and the other spells out its escapes.
+pub fn path_text(path: &[u8]) -> String {
+    str::from_utf8(path).map_or_else(|_| path.escape_ascii().to_string(), String::from)
 }

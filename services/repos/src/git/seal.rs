@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io::{BufReader, BufWriter, Write};
 
 use toolyard_catalog::{Code, Failure, text};
+use toolyard_proto::v1::Authorship;
 
 use super::changes::{self, Changes, Rules};
-use super::{Layout, Source, listed, run};
+use super::{Git, Layout, Source, listed, path_text, run};
 use crate::workspace::{Input, Step, Workspace, disk_failure};
 
 pub const AUTHOR_EMAIL: &str = "agent@localhost";
@@ -42,7 +43,7 @@ pub struct Sealing<'a> {
 
 impl Source {
     pub async fn seal(&self, how: &Sealing<'_>) -> Result<Sealed, Failure> {
-        let (changes, mut notes) = self.collect(how).await?;
+        let (changes, mut notes) = self.collect(how, false).await?;
         let mut import = self.command(&["fast-import", "--quiet", "--export-marks=marks"]);
         run(import.stdin(File::open(self.scratch.join("import")).map_err(disk_failure)?), b"", 0).await?;
         let marks = tokio::fs::read_to_string(self.scratch.join("marks")).await.map_err(disk_failure)?;
@@ -69,12 +70,9 @@ impl Source {
         }
 
         let tree = self.line(&["write-tree"], b"").await?;
-        let signature = format!("{AUTHOR_NAME} <{AUTHOR_EMAIL}> {} +0000", how.unix_seconds);
-        let object = format!(
-            "tree {tree}\nparent {}\nauthor {signature}\ncommitter {signature}\n\n{}\n",
-            self.commit, how.message
-        );
-        let commit = self.line(&["hash-object", "-t", "commit", "-w", "--stdin"], object.as_bytes()).await?;
+        let author = format!("{AUTHOR_NAME} <{AUTHOR_EMAIL}>");
+        let by = Authorship { author, unix_seconds: how.unix_seconds, message: how.message.to_owned() };
+        let commit = self.commit_tree(&tree, &self.commit, &by).await?;
         let (diff_stat, diff) = tokio::join!(
             self.diff(&commit, "--stat=120,80,200", MAX_STAT_CHARS),
             self.diff(&commit, "--patch", MAX_DIFF_CHARS)
@@ -82,7 +80,15 @@ impl Source {
         Ok(Sealed { diff_stat: diff_stat?, diff: diff?, commit, notes })
     }
 
-    async fn collect(&self, how: &Sealing<'_>) -> Result<(Changes, Vec<String>), Failure> {
+    /// The paths in which a checkout that was made with RAW is no longer the commit.
+    pub async fn changed_paths(&self, how: &Sealing<'_>) -> Result<Vec<String>, Failure> {
+        let (Changes { deleted, written, nested, too_large, in_submodules, past_the_total, .. }, _) =
+            self.collect(how, true).await?;
+        let others = [deleted, nested, too_large, in_submodules, past_the_total].into_iter().flatten();
+        Ok(written.into_iter().map(|(path, ..)| path).chain(others).map(|path| path_text(&path)).collect())
+    }
+
+    async fn collect(&self, how: &Sealing<'_>, is_raw: bool) -> Result<(Changes, Vec<String>), Failure> {
         let limits = &how.sandbox.service.settings.file.delegation;
         let (max_file, max_changes) = (limits.max_file(), limits.max_changes());
         let rules = Rules { mark: format!("toolyard-mark-{}", how.id), max_file, base: how.layout.clone() };
@@ -104,6 +110,7 @@ impl Source {
         if how.from_scratch {
             (step.input, step.variables) = (Input::File(&self.pack), vec![("FROM_SCRATCH", "1".to_owned())]);
         }
+        step.variables.extend(is_raw.then(|| ("RAW", "1".to_owned())));
         let (collected, import) = (self.scratch.join("collected"), self.scratch.join("import"));
         let ended = how.sandbox.download(step, &collected, max_changes).await?;
         let read = move || {

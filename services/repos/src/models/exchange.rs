@@ -21,9 +21,9 @@ use super::openai_stream::Translator;
 use super::providers::ANTHROPIC_VERSION;
 use super::request::Asked;
 use super::{named, openai};
-use crate::jobs::persist;
 use crate::store::Tokens;
 use crate::{Service, metrics};
+use toolyard_common::calls::persist;
 
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 const REPORT_EVERY: Duration = Duration::from_secs(5);

@@ -1,10 +1,12 @@
 //! All of the repos service's SQL.
 
+mod commits;
 mod ledger;
 mod tasks;
 
 use sqlx::PgPool;
-use toolyard_catalog::{Code, Failure};
+use toolyard_catalog::Failure;
+use toolyard_common::sql::failure;
 
 pub use self::ledger::{Ask, Tokens, Usage, Verdict};
 pub use self::tasks::{OpenTask, Phase};
@@ -33,23 +35,6 @@ impl Store {
     }
 }
 
-fn failure(error: sqlx::Error) -> Failure {
-    if is_outage(&error) {
-        return Failure::new(Code::Unavailable, "Postgres cannot be reached or written to. Try again shortly.");
-    }
-    tracing::error!(%error, "a query failed");
-    Failure::new(Code::Internal, "A query of the repos service failed. Its log has the cause.")
-}
-
 fn signed(number: u64) -> i64 {
     i64::try_from(number).unwrap_or(i64::MAX)
-}
-
-fn is_outage(error: &sqlx::Error) -> bool {
-    // The first two characters of an SQLSTATE are its class. These are faults in a query or its data.
-    let is_our_fault = |state: &str| ["22", "23", "42", "P0"].iter().any(|class| state.starts_with(class));
-    match error.as_database_error() {
-        Some(error) => !is_our_fault(&error.code().unwrap_or_default()),
-        None => !matches!(error, sqlx::Error::ColumnDecode { .. } | sqlx::Error::RowNotFound),
-    }
 }

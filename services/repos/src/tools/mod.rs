@@ -13,8 +13,8 @@ use toolyard_proto::subjects;
 use toolyard_proto::v1::{FindOrchestration, ToolCall};
 
 use crate::Service;
-use crate::jobs::CALLERS_PATIENCE;
 use crate::workspace::{Step, Workspace};
+use toolyard_common::calls::CALLERS_PATIENCE;
 
 pub async fn call(service: &Service, call: &ToolCall) -> Reply {
     let tool = Tool::named(&call.tool);
@@ -89,7 +89,7 @@ async fn inspect(workspace: &Workspace<'_>, call: &ToolCall, wanted: Wanted<'_>)
 /// Whether the job of a task has ended. One that has been deleted has.
 async fn has_ended(service: &Service, owner: &str, job_id: &str, kind: &str) -> Result<bool, Failure> {
     let find = FindOrchestration { owner: owner.to_owned(), job_id: job_id.to_owned(), kind: kind.to_owned() };
-    match service.ask(subjects::find_orchestration(), &find).await {
+    match service.bus.ask(subjects::find_orchestration(), &find).await {
         Ok(found) => {
             Ok(serde_json::from_slice::<Value>(&found.record).is_ok_and(|job| job["completedAtUtc"].is_string()))
         }

@@ -14,8 +14,8 @@ use toolyard_proto::{subjects, unix_ms};
 
 use super::{Found, Wanted, inspect, workspace};
 use crate::delegation::{PREAMBLE, branch_of};
-use crate::jobs::{CALLERS_PATIENCE, persist, succeeded};
 use crate::{CHECKS, DELEGATION, Service, models};
+use toolyard_common::calls::{CALLERS_PATIENCE, persist, succeeded};
 
 pub async fn delegate(service: &Service, call: &ToolCall) -> Result<Reply, Failure> {
     let (args, began): (DelegateTask, _) = (arguments_of(call)?, Instant::now());
@@ -107,7 +107,7 @@ async fn submit_and_wait(
         operation_id: kind.to_owned(),
         fingerprint: hex::encode(Sha256::digest(Value::Object(asked).to_string())),
     };
-    let submit = || async { succeeded(service.ask(subjects::submit_orchestration(), &job).await?.into()) };
+    let submit = || async { succeeded(service.bus.ask(subjects::submit_orchestration(), &job).await?.into()) };
     let submitted =
         persist(CALLERS_PATIENCE, submit).await.map_err(|failure| match failure.is(Code::OperationConflict) {
             true => Failure::new(
@@ -150,7 +150,7 @@ async fn submit_and_wait(
 /// call is the first one's.
 async fn register(service: &Service, call: &ToolCall, job_id: &str, kind: &str) -> Option<String> {
     let find = FindOrchestration { owner: call.caller().id.clone(), job_id: job_id.to_owned(), kind: kind.to_owned() };
-    let found = service.ask(subjects::find_orchestration(), &find).await.ok()?;
+    let found = service.bus.ask(subjects::find_orchestration(), &find).await.ok()?;
     let spec = TaskSpec::decode(found.spec).ok()?;
     let _ = service.store.add_task(found.job, job_id, &spec).await;
     Some(spec.id)
@@ -162,7 +162,7 @@ async fn wait(service: &Service, call: &ToolCall, job_id: &str, began: Instant) 
     loop {
         let seconds = call.may_wait(Duration::MAX).saturating_sub(began.elapsed()).as_secs().min(60);
         let asked = json!({ "job_id": job_id, "wait_seconds": seconds });
-        let status = persist(CALLERS_PATIENCE, || service.job_tool(call.caller(), "devbox_job_status", &asked));
+        let status = persist(CALLERS_PATIENCE, || service.bus.job_tool(call.caller(), "devbox_job_status", &asked));
         let Some(Ok(record)) = service.tasks.stopping().run_until_cancelled(status).await else { return last };
         let record = last.insert(Value::Object(record));
         if seconds == 0 || record["completedAtUtc"].is_string() {

@@ -2,6 +2,7 @@
 
 mod agentbox;
 mod codebox;
+mod devbridge;
 
 use std::path::PathBuf;
 
@@ -17,6 +18,8 @@ pub enum ImportCommand {
     Codebox { file: PathBuf },
     /// Convert agentbox's models.yaml, with such notes too
     Agentbox { file: PathBuf },
+    /// Convert DevBridge's configuration, with such notes too
+    Devbridge { file: PathBuf },
 }
 
 /// The tables, and notes for the operator.
@@ -26,11 +29,14 @@ pub fn run(command: ImportCommand) -> Result<()> {
     let (file, convert): (_, fn(&str) -> Converted) = match command {
         ImportCommand::Codebox { file } => (file, codebox::convert),
         ImportCommand::Agentbox { file } => (file, agentbox::convert),
+        ImportCommand::Devbridge { file } => (file, devbridge::convert),
     };
     let text = read_text(&file)?.with_context(|| format!("{} is not a file", file.display()))?;
     let (table, notes) = convert(&text).with_context(|| file.display().to_string())?;
     let converted = toml::to_string_pretty(&table)?;
-    ConfigFile::parse(&converted, "once converted".as_ref()).with_context(|| file.display().to_string())?;
+    let checked = ConfigFile::parse(&converted, "once converted".as_ref());
+    let checked = checked.and_then(|parsed| parsed.bridge.iter().try_for_each(toolyard_bridge::Bridge::check_config));
+    checked.with_context(|| file.display().to_string())?;
     notes.iter().for_each(|note| eprintln!("note: {}", crate::operator::printable(note)));
     // It may be appended to a file whose last line has no end.
     crate::print(&format!("\n{}\n", converted.trim_end()))

@@ -1,6 +1,7 @@
-//! The operator's commands. All but `vm` ask the job service or a gateway over the bus.
+//! The operator's commands. All but `vm` ask a service over the bus.
 
 pub mod audit;
+pub mod bridge;
 pub mod credentials;
 pub mod sites;
 pub mod team;

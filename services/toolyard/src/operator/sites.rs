@@ -10,7 +10,7 @@ use toolyard_proto::v1::admin_request::Command;
 use toolyard_proto::v1::{Empty, SetDraining, SiteSummary};
 
 use super::{Operator, print_table};
-use crate::nats_users::{GATEWAY, JOBS, NatsUsers, OPERATOR, REPOS, RESEARCH, site_user};
+use crate::nats_users::{BRIDGE, GATEWAY, JOBS, NatsUsers, OPERATOR, REPOS, RESEARCH, site_user};
 use crate::print;
 use crate::private::nats::Running;
 
@@ -101,13 +101,14 @@ pub fn nats_users(settings: &Settings, server: Option<String>) -> Result<()> {
         (NatsUsers::update(settings, |_| Ok(()))?, server.unwrap_or_else(|| default_server(settings)));
     let url = |name| users.url(name, &server).expose().to_owned();
     print(&format!(
-        "Have NATS include {}, or a copy of it. NATS_URL for each command:\n\ngateway   {}\njobs      {}\nresearch  {}\nrepos     {}\noperator  {}\n\n\
+        "Have NATS include {}, or a copy of it. NATS_URL for each command:\n\ngateway   {}\njobs      {}\nresearch  {}\nrepos     {}\nbridge    {}\noperator  {}\n\n\
          The operator's is for `site`, `workspace` and `serve`. `toolyard site add` makes an executor's.\n",
         NatsUsers::config_file(settings).display(),
         url(GATEWAY),
         url(JOBS),
         url(RESEARCH),
         url(REPOS),
+        url(BRIDGE),
         url(OPERATOR),
     ))
 }

@@ -5,13 +5,12 @@ use std::time::{Duration, Instant};
 use prost::Message;
 use serde_json::Value;
 use toolyard_catalog::{Code, Failure, JsonObject, Reply};
-use toolyard_common::bus::BusError;
-use toolyard_common::lifecycle::Backoff;
 use toolyard_proto::subjects::{self, Subject};
 use toolyard_proto::v1::{Principal, ToolCall};
 use toolyard_proto::{CallId, unix_ms};
 
-use crate::Service;
+use crate::bus::{Bus, BusError};
+use crate::lifecycle::Backoff;
 
 /// How long a task waits out a worker or a service that is away.
 pub const TASKS_PATIENCE: Duration = Duration::from_mins(10);
@@ -42,17 +41,17 @@ where
 pub fn bus_failure(error: BusError) -> Failure {
     match error {
         BusError::Refused(fault) => fault.into(),
-        error => Failure::new(Code::Unavailable, format!("A worker or the job service is away: {error}. Try again.")),
+        error => Failure::new(Code::Unavailable, format!("A worker or a service is away: {error}. Try again.")),
     }
 }
 
-impl Service {
+impl Bus {
     pub async fn ask<Request: Message, Answer: Message + Default>(
         &self,
         subject: Subject<Request, Answer>,
         request: &Request,
     ) -> Result<Answer, Failure> {
-        self.bus.request(subject, request).await.map_err(bus_failure)
+        self.request(subject, request).await.map_err(bus_failure)
     }
 
     /// The data of one of the job service's tools.
