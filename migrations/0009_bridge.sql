@@ -71,6 +71,8 @@ CREATE TABLE bridge_runs (
     epoch       bigint NOT NULL DEFAULT 0,
     stop        text CHECK (stop IN ('cancelled', 'lost', 'fenced')),
     wake_at     timestamptz,
+    -- A signal or a stop has come since its job was last taken.
+    has_news    boolean NOT NULL DEFAULT false,
     holds_place boolean NOT NULL DEFAULT false,
     -- Of the signed lease between installations.
     lease_until timestamptz,
@@ -88,7 +90,6 @@ CREATE TABLE bridge_signals (
     actors  bigint[] NOT NULL,
     -- JSON.
     signal  text NOT NULL,
-    seen    boolean NOT NULL DEFAULT false,
     PRIMARY KEY (run, comment)
 );
 

@@ -114,6 +114,20 @@ fn rest(world: &mut World, asked: &mut Asked, repository: &str, path: &[&str]) -
     let text = asked.body["body"].as_str().unwrap_or_default().to_owned();
     match (asked.head.method.as_str(), path) {
         _ if text.chars().count() > MAX_COMMENT_CHARS => refusal(422, "Validation Failed"),
+        (_, ["issues", number, ..]) if number.parse().is_ok_and(|number| world.deleted.contains(&number)) => {
+            refusal(410, "This issue was deleted")
+        }
+        ("GET", []) if let Some(new) = world.renamed.get(repository) => {
+            asked.headers.push(("location", format!("{}/api/v3/repos/{new}", asked.base)));
+            refusal(301, "Moved Permanently")
+        }
+        ("GET", []) if world.repositories.iter().any(|name| name == repository) => {
+            (200, json!({ "full_name": repository }))
+        }
+        ("GET", ["issues", number]) => {
+            let issue = world.issue(repository, number.parse().unwrap()).clone();
+            (200, shown(world, &issue))
+        }
         ("GET", ["issues"]) => {
             let is = |name: &str, value: &str| asked.query.get(name).is_some_and(|given| given == value);
             let is_wanted = |post: &&Post| {

@@ -29,6 +29,9 @@ pub async fn answer(github: &Github, head: &Parts, body: Bytes) -> Response {
             .body("".into())
             .unwrap();
     }
+    if github.world().is_git_down {
+        return Response::builder().status(503).body("".into()).unwrap();
+    }
     let mut backend = tokio::process::Command::from(cleared("git"));
     backend.arg("http-backend").env("GIT_PROJECT_ROOT", &github.folder).envs([
         ("GIT_HTTP_EXPORT_ALL", "1"),
@@ -66,6 +69,7 @@ impl Github {
             bare: self.folder.join(format!("{name}.git")),
             clone: self.folder.join(format!("{name}.clone")),
         };
+        self.world().repositories.push(name.to_owned());
         fs::create_dir_all(&repository.clone).unwrap();
         repository.sh(r#"git init -q --bare -b main "$BARE"; git init -q -b main; git remote add origin "$BARE"; git config user.name Ann; git config user.email ann@example.com"#);
         repository.push(script);

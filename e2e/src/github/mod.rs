@@ -76,6 +76,14 @@ pub type Trap = Box<dyn FnMut(&Request) -> bool + Send>;
 #[derive(Default)]
 pub struct World {
     pub posts: Vec<Post>,
+    repositories: Vec<String>,
+    /// Old names, with the new ones.
+    pub renamed: BTreeMap<String, String>,
+    /// Numbers of issues.
+    deleted: Vec<i64>,
+    /// git gets only errors.
+    pub is_git_down: bool,
+    pub git_goes_down_with_a_lost_reply: bool,
     pub pulls: Vec<Value>,
     pub requests: Vec<Request>,
     pub trap: Option<Trap>,
@@ -129,6 +137,12 @@ impl World {
             .unwrap()
     }
 
+    /// With its comments.
+    pub fn delete_issue(&mut self, number: i64) {
+        self.posts.retain(|post| post.number != number);
+        self.deleted.push(number);
+    }
+
     pub fn post(&mut self, id: i64) -> &mut Post {
         self.posts.iter_mut().find(|post| post.id == id).unwrap()
     }
@@ -173,8 +187,8 @@ impl Github {
     /// With the label. `adjust` has its say before anyone can see it.
     pub fn open_issue(&self, repository: &str, author: i64, body: &str, adjust: impl FnOnce(&mut Post)) -> i64 {
         let mut world = self.world();
-        let number =
-            world.posts.iter().filter(|post| !post.is_a_comment && post.repository == repository).count() as i64 + 1;
+        let number = world.posts.iter().filter(|post| !post.is_a_comment && post.repository == repository).count();
+        let number = (number + world.deleted.len() + 1) as i64;
         let labels = vec![LABEL.to_owned()];
         let id = world
             .add(Post { repository: repository.into(), number, author, body: body.into(), labels, ..Post::default() })
@@ -222,6 +236,7 @@ async fn answer(State(github): State<Github>, head: Parts, body: Bytes) -> Respo
     let mut world = github.world();
     let is_lost =
         request.is_a_write() && request.status < 300 && world.trap.as_mut().is_some_and(|trap| trap(&request));
+    world.is_git_down |= is_lost && world.git_goes_down_with_a_lost_reply;
     world.requests.push(request);
     drop(world);
     if is_lost {

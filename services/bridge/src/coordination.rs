@@ -166,7 +166,7 @@ impl Service {
                 Some(Lease { expires_at: Some(until), owner, .. }) if now <= *until + config.clock_skew => {
                     return Ok(Claim::Deferred(format!("{owner} has its lease.")));
                 }
-                Some(_) if self.has_final_status(run).await? => return Ok(Claim::Lost),
+                Some(Lease { expires_at: None, .. }) if self.has_final_status(run).await? => return Ok(Claim::Lost),
                 Some(_) => {}
             }
             let until = now + config.lease;

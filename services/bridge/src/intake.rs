@@ -11,13 +11,12 @@ use serde_json::{Value, json};
 use toolyard_catalog::{Code, Failure};
 use url::Url;
 
-use crate::github::{Call, Comment, Provenance, Urgency, Written, is_ours};
+use crate::github::{Call, Comment, Provenance, Urgency, Written};
 use crate::protocol::Parsed;
-use crate::protocol::signal::{Action, Signal};
 use crate::protocol::task::{Task, run_id};
-use crate::store::{NewRun, Received, RunRow, Stop};
+use crate::store::{NewRun, RunRow};
 use crate::text::indented;
-use crate::{Service, sha256};
+use crate::{Service, sha256, signals};
 
 /// GitHub's lists can lag behind its writes.
 const OVERLAP: TimeDelta = TimeDelta::minutes(5);
@@ -113,6 +112,31 @@ pub async fn survey(service: &Service, queue: &str) -> Result<Vec<Value>, Failur
     Ok(found)
 }
 
+pub enum Standing {
+    /// It is open and labelled, and has the run's text.
+    Wanted,
+    Changed,
+    /// Deleted, or moved to another repository. No list shows that.
+    Gone,
+}
+
+/// Of the run's issue, at this moment.
+pub async fn standing(service: &Service, run: &RunRow, urgency: Urgency) -> Result<Standing, Failure> {
+    let (github, queue) = (&service.github, run.queue.as_str());
+    let get = |path: &str| Call { urgency, ..Call::get(queue, github.rest(queue, path, &[])) };
+    let answer = github.send(&get(&format!("issues/{}", run.issue))).await?;
+    if matches!(answer.status, StatusCode::GONE | StatusCode::NOT_FOUND) {
+        // A token that has lost its access gets 404 too.
+        return github.send(&get("issues")).await?.accepted().map(|_| Standing::Gone);
+    }
+    let issue: Issue = answer.accepted()?.read()?;
+    Ok(match issue.is_selected(service) && issue.written.body().as_bytes() == run.body {
+        _ if issue.number != run.issue => Standing::Gone,
+        true => Standing::Wanted,
+        false => Standing::Changed,
+    })
+}
+
 fn labelled(service: &Service, queue: &str) -> Url {
     let query = [
         ("state", "open"),
@@ -137,7 +161,7 @@ impl Issue {
 async fn judge(service: &Service, queue: &str, issues: &[&Issue]) -> Result<Vec<Verdict>, Failure> {
     let may_be_trusted = |written: &Written| service.trusts(written.author().as_slice());
     let asked: Vec<_> = issues.iter().map(|issue| &issue.written).filter(|written| may_be_trusted(written)).collect();
-    let mut answers = service.github.provenance(queue, &asked).await?.into_iter();
+    let mut answers = service.github.provenance(queue, &asked, Urgency::Routine).await?.into_iter();
     let verdict = |written: &Written| match may_be_trusted(written).then(|| answers.next()).flatten() {
         Some(Provenance::By(actors)) if service.trusts(&actors) => read_task(service, written.body())
             .map_or_else(Verdict::Malformed, |task| Verdict::Ready(task.into(), actors)),
@@ -265,7 +289,8 @@ impl Poll<'_> {
                 }
                 Some(Verdict::Stale) | None => {}
             }
-            match self.read_signals(issue).await? && !matches!(verdict, Some(Verdict::Stale)) {
+            let has_read = issue.comments == 0 || signals::read(service, queue, issue.number, Urgency::Routine).await?;
+            match has_read && !matches!(verdict, Some(Verdict::Stale)) {
                 true => _ = store.set_mark(queue, issue.number, &mark(issue)).await?,
                 false => self.is_unsettled = true,
             }
@@ -294,44 +319,5 @@ impl Poll<'_> {
             }
             kept => kept.map(drop),
         }
-    }
-
-    /// False if one must be looked at again.
-    async fn read_signals(&self, issue: &Issue) -> Result<bool, Failure> {
-        let (service, queue) = (self.service, self.queue);
-        let mut runs =
-            if issue.comments > 0 { service.store.runs_of(queue, &[issue.number]).await? } else { Vec::new() };
-        runs.retain(|run| run.phase != "ended");
-        if runs.is_empty() {
-            return Ok(true);
-        }
-        let is_known = |actor: &i64| service.trusts(&[*actor]) || service.gates.is_an_approver(*actor);
-        let may_count = |comment: &Written| comment.author().as_ref().is_some_and(is_known) && !is_ours(comment.body());
-        let comments = service.github.comments(queue, issue.number, Urgency::Routine, may_count).await?;
-        let addressed = |comment: &Written| {
-            let fault = |fault: &String| {
-                tracing::info!(queue, issue = issue.number, comment = comment.id, "a comment is ignored: {fault}")
-            };
-            let signal = Signal::parse(comment.body())?.inspect_err(fault).ok()?;
-            let is_its = |run: &&RunRow| run.revision == signal.task_revision && run.run_id() == signal.run_id;
-            Some((runs.iter().find(is_its)?, signal))
-        };
-        let (comments, signals): (Vec<_>, Vec<_>) =
-            comments.iter().filter_map(|comment| Some((comment, addressed(comment)?))).unzip();
-        let provenances = service.github.provenance(queue, &comments).await?;
-        for ((comment, (run, signal)), provenance) in comments.iter().zip(signals).zip(provenances) {
-            match provenance {
-                // No later one may overtake it.
-                Provenance::Stale => return Ok(false),
-                Provenance::By(actors) if signal.action == Action::Cancel && service.trusts(&actors) => {
-                    service.store.stop_run(run.id, Stop::Cancelled).await?;
-                }
-                Provenance::By(actors) if signal.action != Action::Cancel && actors.iter().all(is_known) => {
-                    service.store.add_signal(run.id, &Received { comment: comment.id, actors, signal }).await?;
-                }
-                _ => {}
-            }
-        }
-        Ok(true)
     }
 }

@@ -11,6 +11,7 @@ mod operations;
 mod protocol;
 mod run;
 mod schedule;
+mod signals;
 mod store;
 mod text;
 

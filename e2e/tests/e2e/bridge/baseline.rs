@@ -31,10 +31,17 @@ async fn invariant_11_a_conflict_or_a_rewrite_waits_with_the_candidate_intact() 
     plan["files"].as_array_mut().unwrap().push(replace);
     let issue = rig.open_plan(plan);
     let gated = rig.gated(issue).await;
+    let candidate = rig.attempt(&["export", &gated.run, "--candidate"]).await;
+    assert!(candidate.1.contains("\n-old\n+planned\n"), "{candidate:?}");
     rig.target.push("echo theirs > notes.txt");
+    // Too early to be an answer.
+    rig.say(issue, ANN, &gated.feedback("continue"));
     rig.say(issue, ANN, &gated.decision("approve"));
     let conflict = rig.stage(issue, "WAITING_FEEDBACK").await;
     conflict.assert_says("the plan conflicts");
+    rig.say(issue, ANN, &gated.decision("approve"));
+    rig.settle().await;
+    assert_eq!(rig.status(issue).body, conflict.body);
 
     let tip = rig.target.push("git checkout -q --orphan other; echo old > notes.txt; touch rewritten");
     rig.say(issue, ANN, &conflict.feedback("continue"));
@@ -43,19 +50,13 @@ async fn invariant_11_a_conflict_or_a_rewrite_waits_with_the_candidate_intact() 
             status.body.contains("was rewritten") && status.stage == "WAITING_FEEDBACK"
         })
         .await;
-    assert_has!(rewrite.context["git"], { "publicationBaseSha": gated.git("baseSha"), "headSha": conflict.git("headSha") });
+    assert_has!(rewrite.context["git"], { "publicationBaseSha": gated.git("baseSha") });
     assert!(rig.target.branches().is_empty());
     // The repos service's disk is only a cache.
     rig.repos.kill();
     fs::remove_dir_all(rig.fleet.folder.join("data/mirrors")).unwrap();
     rig.repos = rig.fleet.repos(&[]).await;
-    let (code, patch) = rig.attempt(&["export", &gated.run]).await;
-    assert!(
-        code == 0
-            && patch.starts_with(&format!("From {}", rewrite.git("headSha")))
-            && patch.contains("\n-old\n+planned\n"),
-        "{patch}"
-    );
+    assert_eq!(rig.attempt(&["export", &gated.run, "--candidate"]).await, candidate);
 
     rig.say(issue, ANN, &rewrite.feedback("continue"));
     let done = rig.stage(issue, "COMPLETED").await;
@@ -95,4 +96,17 @@ async fn invariant_12_nothing_is_pushed_by_default_for_an_empty_diff_or_over_ano
     assert_eq!((rig.published(&forced).as_str(), forced.git("baseSha")), ("", next.trim()));
     assert!(forced.git("branch").starts_with("bot/work/issue-4-"));
     assert_has!(rig.github.world().pulls[0], { "head": forced.git("branch"), "base": "next", "draft": true, "number": forced.context["git"]["pullRequest"] });
+}
+
+#[tokio::test]
+async fn a_push_that_landed_just_before_a_long_outage_is_found_again() {
+    let rig = Rig::start_on(&[], PUSH, |_| {}).await;
+    rig.github.world().trap = Some(Box::new(|write| write.path.ends_with("git-receive-pack")));
+    rig.github.world().git_goes_down_with_a_lost_reply = true;
+    let issue = rig.open_plan(writing("a"));
+    let waiting = rig.stage(issue, "WAITING_FEEDBACK").await;
+    rig.target.push("touch moved");
+    rig.github.world().is_git_down = false;
+    rig.say(issue, ANN, &waiting.feedback("continue"));
+    assert_eq!(rig.published(&rig.stage(issue, "COMPLETED").await), "A a,");
 }

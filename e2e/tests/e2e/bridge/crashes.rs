@@ -19,6 +19,7 @@ fn effect(write: &Request) -> String {
         None if write.body.contains("devbridge-control") => {
             format!("lease {}", if write.body.contains(&"0".repeat(40)) { "taken" } else { "released" })
         }
+        None if write.path.contains("/comments") => "comments".to_owned(),
         None => write.path.rsplit('/').next().unwrap().to_owned(),
     }
 }

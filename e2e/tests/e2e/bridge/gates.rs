@@ -48,15 +48,18 @@ async fn invariant_10_only_a_matching_approval_from_someone_listed_for_every_cla
 
 #[tokio::test]
 async fn invariant_10_an_approval_runs_out_with_its_checkpoint() {
-    let rig = Rig::start(&format!("{PUSH}\ngates.lifetime = '8s'")).await;
-    let issue = rig.open_plan(running(WORKFLOW, UNTIL_GO));
-    let (first, job) = (rig.stage(issue, "HARD_GATE_PENDING").await, rig.await_waiting(1).await.remove(0));
+    let rig = Rig::start(&format!("{PUSH}\ngates.lifetime = '20s'")).await;
+    let issue = rig.open_plan(running(WORKFLOW, &format!("[ -e moved ] || exit 0; {UNTIL_GO}")));
+    let first = rig.gated(issue).await;
+    rig.target.push("touch moved");
     rig.say(issue, ANN, &first.decision("approve"));
+    assert_has!(rig.stage(issue, "REVERIFYING").await.checkpoint(), { "state": "approved" });
+    let job = rig.await_waiting(1).await.remove(0);
     let expiry: chrono::DateTime<chrono::Utc> = first.checkpoint()["expiresAt"].as_str().unwrap().parse().unwrap();
     until("its lifetime to pass", async || chrono::Utc::now() > expiry).await;
     rig.let_go(&job).await;
     let second = rig.gated(issue).await;
-    assert_has!(second.context["decisions"][0], { "state": "expired", "subjectDigest": second.checkpoint()["subjectDigest"] });
+    assert_has!(second.context["decisions"][0], { "state": "expired", "actorIds": [ANN], "subjectDigest": second.checkpoint()["subjectDigest"] });
     // Silence only opens another.
     let third = rig
         .until(issue, "a third checkpoint", |status| {

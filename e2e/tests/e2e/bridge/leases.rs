@@ -86,6 +86,7 @@ async fn invariant_13_a_successor_waits_for_expiry_and_skew_and_the_old_holder_i
     assert!(new.settle().await[0]["heldUpBy"].as_str().unwrap().contains("has its lease"));
 
     old.bridge.signal(Signal::SIGSTOP);
+    old.say(issue, STRANGER, &old.status(issue).body.replace("RUNNING", "COMPLETED"));
     let job = new.await_waiting(1).await.remove(0);
     let all = records(&old, issue);
     let taken =
@@ -129,4 +130,18 @@ async fn a_lease_that_does_not_check_out_blocks_and_is_left_alone() {
         3
     );
     assert_eq!((rig.queue.git("for-each-ref"), issues.map(|issue| rig.comments(issue).len())), (refs, [0; 3]));
+}
+
+#[tokio::test]
+async fn a_record_that_is_committed_again_does_not_count() {
+    let rig = Rig::start_on(&[], "coordination = {}", |_| {}).await;
+    let issue = rig.open_plan(writing(WORKFLOW));
+    let (gated, name) = (rig.gated(issue).await, rig.queue.branches().remove(0));
+    let again = rig.queue.git(&format!(
+        "-c user.name=x -c user.email=x commit-tree -p {name} -m '{}' {name}^{{tree}}",
+        records(&rig, issue)[0]
+    ));
+    rig.queue.git(&format!("update-ref refs/heads/{name} {again}"));
+    rig.say(issue, ANN, &gated.decision("approve"));
+    assert_eq!((&rig.settle().await[0]["state"], rig.status(issue).body), (&json!("fenced"), gated.body));
 }

@@ -76,7 +76,7 @@ async fn install(toml: &str, backend: Settings<'_>) -> (Process, Process, Fleet)
     let folder = Folder::default();
     fs::write(folder.join("toolyard.toml"), toml).unwrap();
     let fleet = Fleet::start_in(folder, &[backend, &QUICK_LEASES].concat()).await;
-    let repos = fleet.repos(&[]).await;
+    let repos = fleet.repos(&[("STAND_IN_KEY", toolyard_e2e::model::KEY)]).await;
     (fleet.bridge(&[("TOOLYARD_BRIDGE_TOKEN", TOKEN)]).await, repos, fleet)
 }
 

@@ -1,15 +1,18 @@
 //! Tasks with no plan. The agent is a script in the task, which finds its prompt in `~/prompt`.
 
+use toolyard_e2e::model::{ModelServer, Turn};
+
 use super::*;
 use crate::assert_has;
 
-const MODEL: &str = r#"models = ['shell']
-[models.shell]
-backend = 'anthropic'
-endpoint = 'http://127.0.0.1:1'
-harness = 'shell'
-[harnesses.shell]
-run = 'cat > ~/prompt; sed -n "/^#begin/,/^#end/p" ~/prompt > ~/turn; bash ~/turn'"#;
+/// The script asks the model nothing, but it must be there.
+async fn with_model(lines: &str) -> (Rig, String, ModelServer) {
+    let model = ModelServer::start(|_| Turn::Hang).await;
+    let harness = r#"run = 'cat > ~/prompt; sed -n "/^#begin/,/^#end/p" ~/prompt > ~/turn; bash ~/turn'"#;
+    let entry = model.entry("shell", "anthropic", "harness = 'shell'");
+    let lines = format!("{PUSH}\n{lines}\nmodels = ['shell']\n{entry}\n[harnesses.shell]\n{harness}");
+    (Rig::start(&lines).await, lines, model)
+}
 
 fn delegate(rig: &Rig, script: &str) -> i64 {
     let report = r#"report() { printf '```devbridge-result\n{"status": "%s", "summary": "%s", "blocker": "%s"}\n```\n' "$1" "$2" "$2"; }"#;
@@ -26,7 +29,7 @@ fn file(rig: &Rig, status: &Status, path: &str) -> String {
 
 #[tokio::test]
 async fn invariant_09_only_matching_feedback_grants_one_more_window_and_it_opens_no_gate() {
-    let rig = Rig::start(&format!("{PUSH}\nmax_turns = 2\n{MODEL}")).await;
+    let (rig, _, _model) = with_model("max_turns = 2").await;
     let script = format!(
         "grep -c -e '^Use the blue one' -e '^- Be brief' ~/prompt >> turns
         [ $(wc -l < turns) -lt 5 ] && report continue more && exit
@@ -64,7 +67,7 @@ async fn a_claim_of_success_is_checked_cheapest_first_and_a_refusal_gets_a_repai
     let checks = "checks.a-dear = { command = 'test -e mended', tier = 'full-regression' }
         checks.b-cheap = { command = 'grep -q good work || { echo not good; exit 4; }', tier = 'immediate' }
         checks.elsewhere = { command = 'false', repositories = ['acme/other'] }";
-    let rig = Rig::start(&format!("{PUSH}\n{checks}\n{MODEL}")).await;
+    let (rig, _, _model) = with_model(checks).await;
     let issue = delegate(
         &rig,
         "if grep -q '^not good' ~/prompt; then echo good > work; touch mended
@@ -89,8 +92,7 @@ async fn a_claim_of_success_is_checked_cheapest_first_and_a_refusal_gets_a_repai
 
 #[tokio::test]
 async fn invariant_10_one_changed_byte_voids_an_approval_across_a_restart() {
-    let lines = format!("{PUSH}\n{MODEL}");
-    let mut rig = Rig::start(&lines).await;
+    let (mut rig, lines, _model) = with_model("").await;
     let script = format!(
         r"if grep -q '^The branch has moved. Resolve.*notes.txt' ~/prompt; then grep -q '^<<<<<<<' notes.txt && echo 2 > notes.txt
         elif grep -q '^The change was redirected.*other way' ~/prompt; then echo 1 > notes.txt
@@ -131,7 +133,7 @@ async fn invariant_10_one_changed_byte_voids_an_approval_across_a_restart() {
 
 #[tokio::test]
 async fn cancel_stops_a_model_and_an_operation_in_mid_work() {
-    let mut rig = Rig::start(&format!("{PUSH}\n{MODEL}")).await;
+    let (mut rig, _, _model) = with_model("").await;
     let issues = [delegate(&rig, UNTIL_GO), rig.open_plan(running("a", UNTIL_GO))];
     rig.await_waiting(2).await;
     for issue in issues {

@@ -110,7 +110,7 @@ async fn a_wrong_configuration_is_refused_before_anything_starts() {
         ("profiles = ['host']", "never runs on a host"),
         ("url = 'http://github.example.com'", "https://"),
         ("models = ['absent']", "[models.absent]"),
-        ("gates.approvers.workflows = [1]", "the classes are"),
+        ("gates.approvers = { workflows = [1] }", "the classes are"),
         ("coordination.peers = ['x']", "publicKey"),
         ("operations = [{ operation = 'node.test', executable = 'rm' }]", "tool.NAME"),
         ("manifests = 'absent'", "cannot read manifests"),
@@ -122,4 +122,36 @@ async fn a_wrong_configuration_is_refused_before_anything_starts() {
         assert_contains(&String::from_utf8(output.stderr).unwrap(), fault);
         assert!(!output.status.success() && !folder.join("data").exists());
     }
+}
+
+#[tokio::test]
+async fn what_happened_on_github_during_a_pause_comes_before_a_start_or_a_push() {
+    let lines = format!("{PUSH}\npoll_interval = '1h'\nmax_runs = 1");
+    let mut rig = Rig::start(&lines).await;
+    let issues = [rig.open_plan(running("a", UNTIL_GO)), rig.open_plan(writing("b")), rig.open_plan(writing("c"))];
+    rig.attempt(&["run-once", "--wait", "0"]).await;
+    let job = rig.await_waiting(1).await.remove(0);
+    rig.attempt(&["pause", "--wait", "0"]).await;
+    rig.let_go(&job).await;
+    rig.command(&["pause"]).await;
+    rig.say(issues[0], ANN, &rig.status(issues[0]).feedback("cancel"));
+    rig.github.world().issue(QUEUE, issues[1]).labels.clear();
+    rig.github.world().delete_issue(issues[2]);
+    rig.command(&["resume"]).await;
+    rig.stage(issues[0], "CANCELLED").await;
+    until("the others to be dropped", async || {
+        let status = rig.command(&["status"]).await;
+        status["queued"] == 0 && status["runs"].as_array().unwrap().len() == 1
+    })
+    .await;
+    assert!(rig.target.branches().is_empty() && rig.comments(issues[1]).is_empty());
+
+    // The one that lost its label can have it back, and one that is deleted at a gate ends.
+    rig.restart(&format!("{PUSH}\ngates.lifetime = '2s'")).await;
+    rig.github.world().issue(QUEUE, issues[1]).labels.push(toolyard_e2e::github::LABEL.to_owned());
+    rig.stage(issues[1], "COMPLETED").await;
+    let gated = rig.open_plan(writing(WORKFLOW));
+    rig.gated(gated).await;
+    rig.github.world().delete_issue(gated);
+    until("it to end", async || rig.settle().await[0]["state"] == "cancelled").await;
 }

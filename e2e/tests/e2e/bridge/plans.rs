@@ -28,9 +28,10 @@ async fn invariant_04_a_plan_that_does_not_fit_publishes_nothing() {
         ),
         (file(json!({ "path": "notes.txt", "action": "delete", "expectedSha256": sha256("older\n") })), "is stale"),
         (file(json!({ "path": "a", "content": "space \n" })), "trailing whitespace"),
+        (json!({ "files": [{ "path": "a", "content": "" }], "expectedChangedPaths": [] }), "not expectedChangedPaths"),
         (
-            json!({ "files": [{ "path": "a", "content": "" }], "expectedChangedPaths": [] }),
-            "not in expectedChangedPaths",
+            json!({ "files": [{ "path": "notes.txt", "content": "old\n" }], "expectedChangedPaths": ["notes.txt"] }),
+            "not expectedChangedPaths",
         ),
         (json!({ "baselineChannel": "nightly" }), "no channel"),
     ];
@@ -38,8 +39,13 @@ async fn invariant_04_a_plan_that_does_not_fit_publishes_nothing() {
     let mut elsewhere = task(writing("a"));
     elsewhere["requestedCapabilities"] = json!(["profile:linux", "profile:host"]);
     let elsewhere = (rig.open(&fenced("task", &elsewhere)), "asks for the profile host");
+    rig.github.create_repository("acme/old", "");
+    rig.github.world().renamed.insert("acme/old".to_owned(), TARGET.to_owned());
+    let misnamed = [("acme/old", "is now acme/ledger"), ("acme/none", "no repository acme/none")];
+    let misnamed =
+        misnamed.map(|(name, fault)| (rig.open(&fenced("task", &task(writing("a"))).replace(TARGET, name)), fault));
     assert!(rig.settle().await.iter().all(|run| run["state"] == "failed"));
-    for (issue, fault) in issues.into_iter().chain([elsewhere]) {
+    for (issue, fault) in issues.into_iter().chain([elsewhere]).chain(misnamed) {
         assert!(
             matches!(&rig.comments(issue)[..], [told] if told.contains(fault)),
             "{fault}: {:?}",
@@ -51,7 +57,7 @@ async fn invariant_04_a_plan_that_does_not_fit_publishes_nothing() {
 
 #[tokio::test]
 async fn invariant_05_the_commit_is_exactly_the_plans_persistent_files() {
-    let rig = Rig::start(PUSH).await;
+    let rig = Rig::start(&format!("{PUSH}\ngates.areas = 9")).await;
     rig.target.push("echo '*.txt text eol=crlf' > .gitattributes; echo 'exit 1' > tool; chmod +x tool");
     let content = "é\r\nno end of line";
     let exact = rig.open_plan(json!({

@@ -1,19 +1,20 @@
 //! GitHub's API, used as it asks to be: one request at a time, writes apart, and nothing while it says to wait.
 
 mod comments;
+mod limits;
 mod login;
 mod provenance;
 
 use std::time::Duration;
 
-use chrono::{DateTime, TimeDelta, Utc};
+use chrono::{DateTime, Utc};
 use reqwest::header::{self, HeaderMap};
 use reqwest::{Client, Method, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Mutex;
-use toolyard_catalog::{Code, Failure, excerpt, timestamp};
+use toolyard_catalog::{Code, Failure, excerpt};
 use toolyard_common::http;
 use toolyard_common::settings::Settings;
 use toolyard_common::settings::bridge::{Bridge as Config, RateLimit};
@@ -22,7 +23,7 @@ use url::Url;
 pub use self::comments::{Comment, EFFECT_LINE_BYTES, is_ours};
 pub use self::login::Login;
 pub use self::provenance::Provenance;
-use crate::store::{Limit, Store};
+use crate::store::Store;
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 const MAX_ANSWER_BYTES: usize = 64 << 20;
@@ -157,7 +158,7 @@ impl Github {
     }
 
     pub fn rest(&self, repository: &str, path: &str, query: &[(&str, &str)]) -> Url {
-        let mut url = self.api_url(&format!("repos/{repository}/{path}"));
+        let mut url = self.api_url(format!("repos/{repository}/{path}").trim_end_matches('/'));
         if !query.is_empty() {
             url.query_pairs_mut().extend_pairs(query);
         }
@@ -188,8 +189,9 @@ impl Github {
         answer
     }
 
-    async fn graphql(&self, repository: &str, query: Value) -> Result<Value, Failure> {
-        let call = Call { method: Method::POST, body: Some(query), ..Call::get(repository, self.graphql.clone()) };
+    async fn graphql(&self, repository: &str, urgency: Urgency, query: Value) -> Result<Value, Failure> {
+        let call =
+            Call { method: Method::POST, body: Some(query), urgency, ..Call::get(repository, self.graphql.clone()) };
         Ok(self.send(&call).await?.accepted()?.body)
     }
 
@@ -236,56 +238,6 @@ impl Github {
         }
         Err(away(anyhow::anyhow!("it keeps redirecting")))
     }
-
-    async fn check_limit(&self, account: &str, name: &str, urgency: Urgency) -> Result<(), Failure> {
-        let Limit { quota, remaining, resets_at, blocked_until } = self.store.limit(account, name).await?;
-        let RateLimit { reserve_ratio, minimum_reserve, emergency_reserve, .. } = self.reserves;
-        // A small quota must not be all reserve.
-        let reserve = (quota as f64 * reserve_ratio).max(f64::from(minimum_reserve).min(quota as f64 / 2.0));
-        let kept = match urgency {
-            Urgency::Routine => reserve,
-            Urgency::Needed => reserve.min(emergency_reserve.into()),
-            Urgency::Final => 0.0,
-        };
-        let until = if remaining as f64 <= kept { resets_at.max(blocked_until) } else { blocked_until };
-        if until > Utc::now() { Err(limited(until)) } else { Ok(()) }
-    }
-
-    async fn note_limit(
-        &self,
-        account: &str,
-        name: &str,
-        status: StatusCode,
-        headers: &HeaderMap,
-        body: &Value,
-    ) -> Result<(), Failure> {
-        let [quota, remaining, reset] =
-            ["limit", "remaining", "reset"].map(|part| number(headers, &format!("x-ratelimit-{part}")));
-        let latest = Utc::now() + TimeDelta::hours(2);
-        let resets_at = reset.and_then(|seconds| DateTime::from_timestamp(seconds, 0)).map(|time| time.min(latest));
-        if let (Some(quota), Some(remaining), Some(resets_at)) = (quota, remaining, resets_at) {
-            // A write's answer must not be lost for this.
-            let _ = self.store.set_limit(name, quota, remaining, resets_at).await;
-        }
-        let says_so = status == StatusCode::TOO_MANY_REQUESTS
-            || body["message"].as_str().is_some_and(|said| said.contains("rate limit"));
-        let seconds = match (status.as_u16(), number(headers, "retry-after"), resets_at) {
-            (403 | 429, Some(seconds), _) => seconds.clamp(1, 7200),
-            (403 | 429, None, Some(resets_at)) if remaining == Some(0) => return Err(limited(resets_at)),
-            (403 | 429, None, _) if says_so => 60,
-            _ => return Ok(()),
-        };
-        let until = Utc::now() + TimeDelta::seconds(seconds);
-        self.store.block(account, until).await?;
-        Err(limited(until))
-    }
-}
-
-fn limited(until: DateTime<Utc>) -> Failure {
-    Failure::new(
-        Code::RateLimited,
-        format!("GitHub's rate limit, or the reserve in it, is reached until {}.", timestamp(until)),
-    )
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use toolyard_catalog::{Code, Failure, excerpt};
 
-use super::{Github, Written};
+use super::{Github, Urgency, Written};
 
 const QUERY: &str = include_str!("provenance.graphql");
 const AT_ONCE: usize = 25;
@@ -22,11 +22,17 @@ pub enum Provenance {
 
 impl Github {
     /// One for each.
-    pub async fn provenance(&self, repository: &str, all: &[&Written]) -> Result<Vec<Provenance>, Failure> {
+    pub async fn provenance(
+        &self,
+        repository: &str,
+        all: &[&Written],
+        urgency: Urgency,
+    ) -> Result<Vec<Provenance>, Failure> {
         let mut found = Vec::new();
         for some in all.chunks(AT_ONCE) {
             let ids: Value = some.iter().map(|written| written.node_id.as_str()).collect();
-            let answer = self.graphql(repository, json!({ "query": QUERY, "variables": { "ids": ids } })).await?;
+            let answer =
+                self.graphql(repository, urgency, json!({ "query": QUERY, "variables": { "ids": ids } })).await?;
             // Beside an error, a null could stand for anything.
             let errors = answer["errors"].as_array().into_iter().flatten();
             if let Some(error) = errors.into_iter().find(|error| error["type"] != "NOT_FOUND") {

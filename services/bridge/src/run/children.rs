@@ -27,7 +27,10 @@ pub struct Output {
 
 impl Run<'_> {
     /// The one that it has or a new one, running.
-    pub(super) async fn sandbox(&self) -> Going<Sandbox> {
+    pub(super) async fn sandbox(&mut self) -> Going<Sandbox> {
+        if self.state.is_releasing {
+            self.release_sandbox().await?;
+        }
         let request = AcquireSandbox {
             lease: Some(self.held.lease.clone()),
             principal: Some(self.service.caller.clone()),
@@ -37,7 +40,7 @@ impl Run<'_> {
         let mut workspace =
             self.service.bus.ask(subjects::acquire_sandbox(), &request).await?.workspace.unwrap_or_default();
         if workspace.profile != request.profile {
-            self.service.bus.ask(subjects::release_sandbox(), &self.held.lease).await?;
+            self.release_sandbox().await?;
             workspace =
                 self.service.bus.ask(subjects::acquire_sandbox(), &request).await?.workspace.unwrap_or_default();
         }
@@ -47,8 +50,11 @@ impl Run<'_> {
 
     /// With all that is in it, the ephemeral files too.
     pub(super) async fn release_sandbox(&mut self) -> Result<(), Failure> {
+        (self.state.is_releasing, self.state.verification) = (true, None);
+        self.save().await;
         self.service.bus.ask(subjects::release_sandbox(), &self.held.lease).await?;
-        self.state.verification = None;
+        self.state.is_releasing = false;
+        self.save().await;
         Ok(())
     }
 

@@ -9,9 +9,8 @@ use toolyard_proto::v1::{Authorship, Lineage, TreeEntry, UpstreamReply, Upstream
 use super::gate::Gate;
 use super::state::{Name, Stage};
 use super::{AUTHOR, Going, Halt, Run, failed};
+use crate::github::Call;
 use crate::protocol::plan::is_reserved;
-use crate::protocol::signal::Action;
-use crate::store::Received;
 
 const MAX_FILES_LISTED: usize = 200;
 
@@ -23,9 +22,11 @@ impl Run<'_> {
             return self.complete_publication().await;
         }
         self.safe_point().await?;
-        let signals = self.service.store.signals(self.row.id).await?;
+        if self.state.stage.is_none() {
+            self.check_it_is_wanted().await?;
+        }
         if self.state.name == Name::WaitingFeedback {
-            self.take_feedback(signals).await?;
+            self.take_feedback().await?;
         }
         self.check_policy().map_err(failed)?;
         if self.state.git.base_sha.is_empty() {
@@ -56,33 +57,16 @@ impl Run<'_> {
                 continue;
             }
             self.seal().await?;
-            if !self.follow_baseline().await? && self.gate(&changes).await? == Gate::Open {
+            if self.follow_baseline().await? {
+                continue;
+            }
+            if self.service.config.publication.push {
+                self.catch_up().await?;
+            }
+            if self.gate(&changes).await? == Gate::Open {
                 return self.publish(&changes).await;
             }
         }
-    }
-
-    async fn take_feedback(&mut self, signals: Vec<Received>) -> Going<()> {
-        let counts = |it: &Received| {
-            it.signal.action == Action::Continue
-                && self.service.trusts(&it.actors)
-                && !self.state.used_signals.contains(&it.comment)
-        };
-        // Several that came together are one answer, and grant one window.
-        let answers: Vec<_> = signals.into_iter().filter(counts).collect();
-        if answers.is_empty() {
-            return Err(Halt::StillWaiting);
-        }
-        for Received { comment, signal, .. } in answers {
-            self.state.used_signals.push(comment);
-            self.state.guidance.push(format!("The task's author says:\n{}", signal.instructions.unwrap_or_default()));
-        }
-        if self.turns_are_spent() {
-            self.grant_turns();
-        }
-        self.state.rewrite.iter_mut().for_each(|(_, is_accepted)| *is_accepted = true);
-        (self.state.name, self.state.output_tail, self.state.next_step) = (Name::Preparing, None, None);
-        self.announce(Stage::Running, "Going on, as asked.").await
     }
 
     /// Every time, since the settings may have changed while it waited.
@@ -120,7 +104,21 @@ impl Run<'_> {
         })
     }
 
+    /// git serves a repository under its old names too, which would get round its owner's and its checks' rules.
+    async fn check_name(&self) -> Going<()> {
+        let (github, name) = (&self.service.github, &self.task.repository);
+        let answer = github.send(&Call::get(name, github.rest(name, "", &[]))).await?;
+        if answer.status == reqwest::StatusCode::NOT_FOUND {
+            return Err(failed(format!("There is no repository {name}, or the bridge's credential cannot see it.")));
+        }
+        match answer.accepted()?.body["full_name"].as_str().unwrap_or_default() {
+            now if now.eq_ignore_ascii_case(name) => Ok(()),
+            now => Err(failed(format!("{name} is now {now}. Name that in the task."))),
+        }
+    }
+
     async fn prepare(&mut self) -> Going<()> {
+        self.check_name().await?;
         let config = &self.service.config;
         let channel =
             self.task.plan.as_ref().and_then(|plan| plan.channel.as_ref()).or(config.default_channel.as_ref());
@@ -168,11 +166,14 @@ impl Run<'_> {
         self.state.changed_files = entries.iter().take(MAX_FILES_LISTED).map(|entry| entry.path.clone()).collect();
         self.state.changed_count = entries.len();
         let expected = self.task.plan.as_ref().and_then(|plan| plan.expected_changes.as_ref());
-        let unexpected = entries.iter().find(|entry| expected.is_some_and(|paths| !paths.contains(&entry.path)));
+        let changed: Vec<_> = entries.iter().map(|entry| &entry.path).collect();
+        let unexpected = expected.and_then(|expected| {
+            changed.iter().copied().chain(expected).find(|path| expected.contains(path) != changed.contains(path))
+        });
         Ok(match (entries.iter().find(|entry| is_reserved(&entry.path)), unexpected) {
             (Some(reserved), _) => Err(format!("Nothing under .devbridge may change, and {:?} has.", reserved.path)),
             (_, Some(unexpected)) => {
-                Err(format!("{:?} has changed, and is not in expectedChangedPaths.", unexpected.path))
+                Err(format!("The changed paths are not expectedChangedPaths; they differ in {unexpected:?}."))
             }
             _ if !text.is_empty() => Err(format!("git diff --check refuses the change:\n{text}")),
             _ => Ok(entries),
@@ -232,7 +233,7 @@ impl Run<'_> {
         Ok(true)
     }
 
-    fn turns_are_spent(&self) -> bool {
+    pub(super) fn turns_are_spent(&self) -> bool {
         self.state.turns >= self.state.turn_limit.unwrap_or(self.service.config.max_turns.get())
     }
 

@@ -4,6 +4,8 @@
 mod assertions;
 mod children;
 mod course;
+mod ending;
+mod feedback;
 mod gate;
 mod model;
 mod plan;
@@ -15,7 +17,6 @@ mod verify;
 use std::sync::Arc;
 use std::time::Duration;
 
-use chrono::Utc;
 use serde_json::json;
 use toolyard_catalog::{Code, Failure, excerpt};
 use toolyard_common::calls::persist;
@@ -24,8 +25,8 @@ use toolyard_proto::v1::{Ending, Outcome};
 use uuid::Uuid;
 
 pub use self::report::is_final_status;
+use self::state::Stage;
 pub use self::state::State;
-use self::state::{Name, Stage};
 use crate::Service;
 use crate::coordination::Claim;
 use crate::protocol::task::Task;
@@ -50,6 +51,8 @@ enum Halt {
     Failed(Stage, String),
     Cancelled,
     Fenced,
+    /// Its issue changed before anything was said or done.
+    Withdrawn,
     /// Until a person says `continue`.
     Feedback(String),
     /// For the person who has been asked already.
@@ -83,12 +86,18 @@ async fn superseded<T>() -> T {
     std::future::pending().await
 }
 
+fn withdrawn() -> Outcome {
+    Failure::new(Code::Cancelled, "Its issue was changed, closed or deleted before it began.")
+        .outcome(Ending::Cancelled)
+}
+
 /// `None` if it waits.
 pub async fn run(service: Arc<Service>, held: Arc<Held>) -> Option<Outcome> {
     let id = Uuid::from_slice(&held.spec).unwrap_or_default();
     let row = match persist(Duration::MAX, || service.store.take_run(id, held.lease.epoch)).await {
         Ok(Some(row)) => row,
-        Ok(None) => return superseded().await,
+        // This has no effect under a lease that is lost.
+        Ok(None) => return Some(withdrawn()),
         Err(failure) => return Some(failure.outcome(Ending::NotStarted)),
     };
     let (Ok(state), task) = (row.state(), Task::parse(&String::from_utf8_lossy(&row.body))) else {
@@ -108,128 +117,6 @@ pub async fn run(service: Arc<Service>, held: Arc<Held>) -> Option<Outcome> {
 static NO_TASK: std::sync::LazyLock<Task> = std::sync::LazyLock::new(Task::default);
 
 impl Run<'_> {
-    async fn see_through(&mut self, fault: Option<&String>) -> Option<Outcome> {
-        let (mut retry, mut holds_place) = (None, false);
-        if !self.state.name.is_final() {
-            let went = match fault {
-                Some(fault) => Err(failed(fault.clone())),
-                None => self.advance().await,
-            };
-            (retry, holds_place) = self.take_in(went);
-        }
-        match self.wind_up().await {
-            Ok(()) if self.state.name.is_final() => {
-                let _ = persist(Duration::MAX, || self.service.store.end_run(self.row.id)).await;
-                return Some(self.outcome());
-            }
-            Ok(()) => {}
-            Err(failure) => (retry, holds_place) = (Some(self.back_off(&failure)), true),
-        }
-        self.save().await;
-        let expiry = self.state.checkpoints.last().filter(|_| self.state.name == Name::WaitingDecision && !holds_place);
-        let wait = retry.or(expiry.map(|checkpoint| (checkpoint.expires_at - Utc::now()).to_std().unwrap_or_default()));
-        let park = || self.service.store.park_run(self.row.id, self.held.lease.epoch, wait, holds_place);
-        let _ = persist(Duration::MAX, park).await;
-        None
-    }
-
-    /// Returns when to try again unasked, and whether it keeps its place among `max_runs` until then.
-    fn take_in(&mut self, went: Going<String>) -> (Option<Duration>, bool) {
-        self.state.held_up_by = None;
-        let (name, stage, summary) = match went {
-            Ok(summary) => (Name::Completed, Stage::Completed, summary),
-            Err(Halt::Failed(stage, why)) => (Name::Failed, stage, why),
-            Err(Halt::Cancelled) => {
-                (Name::Cancelled, Stage::Cancelled, "Cancelled. Its work has been stopped.".to_owned())
-            }
-            Err(Halt::Feedback(why)) => (Name::WaitingFeedback, Stage::WaitingFeedback, why),
-            Err(Halt::Fenced) => {
-                self.fence_off();
-                return (None, false);
-            }
-            Err(Halt::StillWaiting) => return (None, false),
-            Err(Halt::Paused) => return (Some(Duration::ZERO), true),
-            Err(Halt::Deferred(why)) => {
-                self.state.held_up_by = Some(why);
-                return (Some(self.service.github.poll_interval), false);
-            }
-            Err(Halt::Trouble(failure)) => {
-                let needs_the_operator = [Code::IsolationUnavailable, Code::NotPermitted, Code::LimitExceeded]
-                    .iter()
-                    .any(|code| failure.is(*code));
-                if is_an_outage(&failure) || (self.state.failures < MAX_FAILURES && !needs_the_operator) {
-                    return (Some(self.back_off(&failure)), true);
-                }
-                (Name::WaitingFeedback, Stage::WaitingFeedback, format!("{}: {}", failure.code(), failure.message))
-            }
-        };
-        self.held.log(&summary);
-        (self.state.name, self.state.failures) = (name, 0);
-        self.state.set_stage(stage, summary);
-        (None, false)
-    }
-
-    fn fence_off(&mut self) {
-        (self.state.name, self.state.is_unreported) = (Name::Fenced, false);
-        "Another installation has taken this task.".clone_into(&mut self.state.summary);
-    }
-
-    fn back_off(&mut self, failure: &Failure) -> Duration {
-        if self.state.held_up_by.replace(failure.message.clone()).is_none() && self.state.failures == 0 {
-            tracing::warn!(run = self.row.run_id(), "a run is held up: {}", failure.message);
-            self.held.log(&format!("Held up: {}", failure.message));
-        }
-        let pause = Duration::from_secs(5 << self.state.failures.min(4)).min(Duration::from_mins(1));
-        self.state.failures = self.state.failures.saturating_add(1);
-        pause.min(self.service.github.poll_interval)
-    }
-
-    /// Stops what must not go on, and only then says so.
-    async fn wind_up(&mut self) -> Result<(), Failure> {
-        self.save().await;
-        let is_at_rest =
-            self.state.name.is_final() || matches!(self.state.name, Name::WaitingFeedback | Name::WaitingDecision);
-        let is_cut_off = self.service.config.coordination.is_some()
-            && self.service.store.orders(self.row.id).await?.lease_has_run_out;
-        if is_at_rest || is_cut_off {
-            self.stop_child().await?;
-            self.release_sandbox().await?;
-        }
-        if self.state.is_unreported {
-            match self.report().await {
-                Err(Halt::Fenced) => self.fence_off(),
-                // The issue is locked or gone, or the token may not comment.
-                Err(Halt::Trouble(failure))
-                    if failure.is(Code::GithubFailed)
-                        && self.state.name.is_final()
-                        && self.state.failures >= MAX_FAILURES =>
-                {
-                    self.state.held_up_by = Some(failure.message);
-                }
-                Err(Halt::Trouble(failure)) => return Err(failure),
-                Err(_) => return Err(Failure::new(Code::Busy, "Another installation has the task's lease.")),
-                Ok(()) if is_at_rest => self.state.held_up_by = None,
-                Ok(()) => {}
-            }
-            self.save().await;
-        }
-        match self.state.name.is_final() {
-            // It would run out by itself.
-            true if self.state.failures > MAX_FAILURES => Ok(()),
-            true => self.service.release(self.row).await,
-            false => Ok(()),
-        }
-    }
-
-    fn outcome(&self) -> Outcome {
-        let failure = |code| Failure::new(code, excerpt(&self.state.summary, 500));
-        match self.state.name {
-            Name::Completed => Outcome { ending: Ending::Exited.into(), exit_code: Some(0), ..Outcome::default() },
-            Name::Cancelled | Name::Fenced => failure(Code::Cancelled).outcome(Ending::Cancelled),
-            _ => Outcome { exit_code: Some(1), ..failure(Code::ExitNonzero).outcome(Ending::Exited) },
-        }
-    }
-
     async fn save(&self) {
         let State { name, stage, git, .. } = &self.state;
         self.held

@@ -59,9 +59,11 @@ impl Run<'_> {
     pub(super) async fn has_pushed(&self) -> Going<bool> {
         match (&self.state.git.branch, &self.state.git.head_sha) {
             _ if self.state.git.published => Ok(true),
-            (Some(branch), Some(head)) if self.state.name == Name::Publishing => {
-                Ok(self.git(Step::ReadRef(format!("refs/heads/{branch}"))).await?.commit == *head)
-            }
+            (Some(branch), Some(head)) => match self.git(Step::ReadRef(format!("refs/heads/{branch}"))).await {
+                // A run whose remote is lost for good must still be able to end.
+                Err(_) if self.state.name == Name::WaitingFeedback && self.heed().await.is_err() => Ok(false),
+                read => Ok(read?.commit == *head),
+            },
             _ => Ok(false),
         }
     }

@@ -70,6 +70,8 @@ pub struct State {
     pub child: Option<String>,
 
     pub verification: Option<Verification>,
+    /// Its sandbox may be half gone.
+    pub is_releasing: bool,
     pub evidence: Vec<Evidence>,
     /// The candidate that has evidence for every suite.
     pub verified: Option<String>,

@@ -103,10 +103,10 @@ impl Store {
         sqlx::query_as(sql).bind(queue).bind(issues).fetch_all(&self.pool).await.map_err(failure)
     }
 
-    /// Fences earlier holders. `None` if a later one has it.
+    /// Fences earlier holders. `None` if a later one has it, or it was withdrawn.
     pub async fn take_run(&self, id: Uuid, epoch: u64) -> Stored<Option<RunRow>> {
         let sql = concat!(
-            "UPDATE bridge_runs SET epoch = $2, phase = CASE phase WHEN 'parked' THEN 'active' ELSE phase END
+            "UPDATE bridge_runs SET epoch = $2, has_news = false, phase = CASE phase WHEN 'parked' THEN 'active' ELSE phase END
              WHERE id = $1 AND epoch <= $2 RETURNING body, ",
             listed_columns!()
         );
@@ -133,8 +133,15 @@ impl Store {
         self.execute(sqlx::query(sql).bind(id)).await
     }
 
+    /// As if it had never been found.
+    pub async fn withdraw_run(&self, id: Uuid) -> Stored<bool> {
+        let sql = "WITH run AS (DELETE FROM bridge_runs WHERE id = $1 RETURNING queue, issue)
+                   DELETE FROM bridge_issues WHERE (queue, issue) = (SELECT queue, issue FROM run)";
+        self.execute(sqlx::query(sql).bind(id)).await
+    }
+
     pub async fn stop_run(&self, id: Uuid, why: Stop) -> Stored<bool> {
-        let sql = "UPDATE bridge_runs SET stop = $2, wake_at = now()
+        let sql = "UPDATE bridge_runs SET stop = $2, has_news = true
                    WHERE id = $1 AND phase <> 'ended' AND (stop IS NULL OR (stop <> 'fenced' AND $2 = 'fenced'))";
         self.execute(sqlx::query(sql).bind(id).bind(why)).await
     }
@@ -147,17 +154,17 @@ impl Store {
 
     /// A comment counts once, as it was when it was first accepted.
     pub async fn add_signal(&self, run: Uuid, Received { comment, actors, signal }: &Received) -> Stored<bool> {
-        let sql =
-            "INSERT INTO bridge_signals SELECT id, $2, $3, $4 FROM bridge_runs WHERE id = $1 ON CONFLICT DO NOTHING";
+        let sql = "WITH added AS (
+                       INSERT INTO bridge_signals SELECT id, $2, $3, $4 FROM bridge_runs WHERE id = $1
+                       ON CONFLICT DO NOTHING RETURNING run)
+                   UPDATE bridge_runs SET has_news = true WHERE id = (SELECT run FROM added)";
         let signal = serde_json::to_string(signal).unwrap_or_default();
         self.execute(sqlx::query(sql).bind(run).bind(comment).bind(actors).bind(signal)).await
     }
 
-    /// In the order of their comments. None of these wakes the run again.
+    /// In the order of their comments.
     pub async fn signals(&self, run: Uuid) -> Stored<Vec<Received>> {
-        let sql =
-            "WITH read AS (UPDATE bridge_signals SET seen = true WHERE run = $1 RETURNING comment, actors, signal)
-                   SELECT * FROM read ORDER BY comment";
+        let sql = "SELECT comment, actors, signal FROM bridge_signals WHERE run = $1 ORDER BY comment";
         let rows: Vec<(_, _, String)> = sqlx::query_as(sql).bind(run).fetch_all(&self.pool).await.map_err(failure)?;
         let read = |(comment, actors, signal): (_, _, String)| {
             Some(Received { comment, actors, signal: serde_json::from_str(&signal).ok()? })

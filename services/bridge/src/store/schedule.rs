@@ -36,9 +36,7 @@ impl Store {
             "SELECT ",
             listed_columns!(),
             " FROM bridge_runs WHERE phase <> 'ended' AND ((phase = 'active' AND job_id IS NULL)
-                 OR (phase = 'parked' AND NOT (SELECT paused FROM bridge_installation)
-                     AND (wake_at <= now() OR (stop IS NOT NULL AND NOT holds_place)
-                         OR (NOT holds_place AND EXISTS (SELECT FROM bridge_signals WHERE run = id AND NOT seen)))))
+                 OR (phase = 'parked' AND NOT (SELECT paused FROM bridge_installation) AND (wake_at <= now() OR has_news)))
              ORDER BY opened_at, issue"
         );
         sqlx::query_as(sql).fetch_all(&self.pool).await.map_err(failure)

@@ -77,7 +77,7 @@ impl<'a> Mirror<'a> {
         let request = RemoteRequest { repository: self.repository.to_owned() };
         let remote = self.remote.get_or_try_init(|| self.service.bus.ask(subjects::remote(), &request)).await?;
         let login = BASE64_STANDARD.encode(format!("x-access-token:{}", remote.token));
-        // A redirect could lead to the repository of an owner who is not allowed.
+        // The header would follow a redirect to any host.
         let mut options = vec![
             ("http.extraHeader", format!("Authorization: Basic {login}")),
             ("http.followRedirects", "false".to_owned()),
