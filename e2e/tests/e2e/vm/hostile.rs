@@ -93,8 +93,9 @@ async fn guests_that_send_garbage_endless_output_or_nothing_leave_others_served_
         loop {
             assert_eq!(honest.sh("echo served").await, "served\n");
             served += 1;
+            // Three of the runners also hold all of their connections to the proxy open, at 40 MiB each.
             let now = memory();
-            assert!(now.iter().zip(before).all(|(now, before)| *now < before + 128), "MiB: {before:?}, then {now:?}");
+            assert!(now.iter().zip(before).all(|(now, before)| *now < before + 192), "MiB: {before:?}, then {now:?}");
         }
     };
     tokio::select! { _ = join_all(LIES.map(|lie| see_through(liar, lie))) => {}, () = serve => {} }
