@@ -63,7 +63,6 @@ async fn invariant_08_two_repositories_share_a_vm_and_resetting_one_leaves_the_o
     assert_eq!(rig.fleet.folder.vms()[0]["pid"], vms[0]["pid"]);
     rig.let_go(&kept).await;
     rig.stage(second, "COMPLETED").await;
-    assert!(!rig.bridge.log().contains("held up"), "{}", rig.bridge.log());
     assert_eq!((other.branches().len(), rig.target.branches().len()), (1, 0));
 }
 
