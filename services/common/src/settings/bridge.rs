@@ -217,7 +217,10 @@ impl Bridge {
             !self.allowed_owners.is_empty() && self.allowed_owners.iter().all(|owner| is_name(owner)),
             "give `allowed_owners`, the users and organisations whose repositories a task may name"
         );
-        ensure!(!self.label.trim().is_empty() && !self.label.contains(','), "`label` is one label, with no comma");
+        ensure!(
+            !self.label.trim().is_empty() && !self.label.contains(|c: char| c == ',' || c.is_control()),
+            "`label` is one label, on one line and with no comma"
+        );
         ensure!(
             self.url
                 .iter()
