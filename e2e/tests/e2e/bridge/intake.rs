@@ -17,7 +17,7 @@ fn odd(post: &mut Post, place: &'static str, value: Value) {
     post.oddities.push((place, value));
 }
 
-const TAINTS: [Adjust; 10] = [
+const TAINTS: [Adjust; 11] = [
     |post| post.author = STRANGER,
     |post| retouch(post, STRANGER),
     |post| [STRANGER, ANN].into_iter().for_each(|editor| retouch(post, editor)),
@@ -29,6 +29,8 @@ const TAINTS: [Adjust; 10] = [
     |post| odd(post, "/userContentEdits/nodes/1/editor", Value::Null),
     |post| odd(post, "/includesCreatedEdit", false.into()),
     |post| odd(post, "/editor/databaseId", BOB.into()),
+    // The history stops short of the last edit, so it may lack a stranger's too.
+    |post| odd(post, "/lastEditedAt", "2999-01-01T00:00:00Z".into()),
 ];
 
 #[tokio::test]
@@ -52,7 +54,7 @@ async fn invariant_01_whatever_an_untrusted_or_unknown_hand_touched_has_no_effec
     assert_eq!((runs.len(), &runs[0]["state"]), (1, &json!("waiting-decision")));
     assert!(tainted.iter().chain(&unselected).all(|issue| rig.comments(*issue).is_empty()));
     let rejected = rig.command(&["poll-once"]).await["rejected"].take();
-    assert_eq!(Vec::from_iter(rejected.as_array().unwrap().iter().map(|row| &row["reason"])), ["untrusted-actor"; 10]);
+    assert_eq!(Vec::from_iter(rejected.as_array().unwrap().iter().map(|row| &row["reason"])), ["untrusted-actor"; 11]);
     rig.github.comment(QUEUE, sound, ANN, &status.decision("approve"), |post| retouch(post, CAROL));
     rig.stage(sound, "COMPLETED").await;
 }

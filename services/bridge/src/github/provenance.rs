@@ -66,9 +66,11 @@ fn actors(node: &Value) -> Option<Vec<i64>> {
         history["totalCount"] == edits.len() && history["pageInfo"]["hasNextPage"] == false && edits.len() < RETENTION;
     let is_consistent = match last_edited {
         None => edits.is_empty() && node["editor"].is_null(),
-        Some(_) => {
-            let newest = edits.iter().map(|(time, _)| *time).max()?;
-            node["includesCreatedEdit"] == true && edits.len() >= 2 && edits.contains(&(newest, id(&node["editor"])?))
+        Some(time) => {
+            node["includesCreatedEdit"] == true
+                && edits.len() >= 2
+                && edits.contains(&(time, id(&node["editor"])?))
+                && edits.iter().all(|(other, _)| *other <= time)
         }
     };
     let mut actors = vec![id(&node["author"])?];
