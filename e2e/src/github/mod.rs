@@ -166,7 +166,7 @@ impl Post {
 
 impl Github {
     pub async fn start(folder: PathBuf) -> Self {
-        let listener = tokio::net::TcpListener::bind(("127.0.0.1", crate::free_port())).await.unwrap();
+        let listener = tokio::net::TcpListener::bind(("127.0.0.1", 0)).await.unwrap();
         let world = World { quota: 5000, resets_at: now() + 3600, ..World::default() };
         let github =
             Self { url: format!("http://{}", listener.local_addr().unwrap()), folder, world: Arc::new(world.into()) };
