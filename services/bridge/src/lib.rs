@@ -61,7 +61,6 @@ struct Service {
     tag: String,
     /// There may be something to schedule.
     news: Notify,
-    room: Arc<Semaphore>,
     tasks: Tasks,
 }
 
@@ -99,8 +98,6 @@ impl Bridge {
             registry: Registry::load(&config)?,
             gates: Gates::new(&config.gates)?,
             coordinator: Coordinator::new(&config, &seed)?,
-            // A worker keeps its last place for another owner, and there is none.
-            room: Arc::new(Semaphore::new(config.max_runs.get() as usize + 1)),
             news: Notify::new(),
             tasks: Tasks::default(),
             config,
@@ -109,7 +106,7 @@ impl Bridge {
             caller,
             tag,
         });
-        let (Service { bus, tasks, room, .. }, [operator, repos, runner]) =
+        let (Service { bus, tasks, config, .. }, [operator, repos, runner]) =
             (&*service, [(); 3].map(|()| service.clone()));
         bus.serve(tasks, subjects::bridge_command(), move |request| commands::answer(operator.clone(), request.body))
             .await?;
@@ -122,7 +119,8 @@ impl Bridge {
             bus: bus.clone(),
             tasks: tasks.clone(),
             kind: KIND,
-            room: room.clone(),
+            // A worker keeps its last place for another owner, and there is none.
+            room: Arc::new(Semaphore::new(config.max_runs.get() as usize + 1)),
             heartbeat: settings.heartbeat,
         };
         worker.start(move |held| run::run(runner.clone(), held)).await?;

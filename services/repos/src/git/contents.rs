@@ -75,10 +75,7 @@ impl Mirror<'_> {
             };
             entries.push_str(&format!("{mode} {id}\t{}\0", edit.path));
         }
-        self.git(&["read-tree", &wanted.files_of], b"").await?;
-        let refused =
-            run(&mut self.command(&["update-index", "-z", "--index-info"]), entries.as_bytes(), 0).await?.stderr;
-        if let Some(path) = refused.lines().find_map(|line| line.strip_prefix("Ignoring path ")) {
+        if let Some(path) = self.stage(&wanted.files_of, entries.as_bytes()).await?.first() {
             return Err(Failure::invalid(format!("git allows no such path as {path:?}.")));
         }
         let tree = self.line(&["write-tree"], b"").await?;

@@ -101,7 +101,7 @@ impl<'a> Mirror<'a> {
         Ok(String::from_utf8_lossy(&printed.stdout).into_owned())
     }
 
-    /// Its name, which for HEAD is a branch's, and its commit. Both are empty if the remote has no such ref.
+    /// Its name, which for HEAD is a branch's, and its commit, which is empty if the remote has no such ref.
     pub async fn read_ref(&self, name: &str) -> Result<(String, String), Failure> {
         let listed = self.transfer(&["ls-remote", "--symref"], &[name]).await?;
         let (mut resolved, mut commit) = (name, "");

@@ -220,6 +220,14 @@ trait Git {
         Ok(String::from_utf8_lossy(&self.git(args, input).await?).trim().to_owned())
     }
 
+    /// Makes the index `base` with `entries` applied. Returns the paths that git left out: those with `..`, or with
+    /// `.git` in any spelling.
+    async fn stage(&self, base: &str, entries: &[u8]) -> Result<Vec<String>, Failure> {
+        self.git(&["read-tree", base], b"").await?;
+        let said = run(&mut self.command(&["update-index", "-z", "--index-info"]), entries, 0).await?.stderr;
+        Ok(said.lines().filter_map(|line| line.strip_prefix("Ignoring path ")).map(str::to_owned).collect())
+    }
+
     /// With no parent if that is empty.
     async fn commit_tree(&self, tree: &str, parent: &str, by: &Authorship) -> Result<String, Failure> {
         let parent = if parent.is_empty() { String::new() } else { format!("parent {parent}\n") };

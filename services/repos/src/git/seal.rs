@@ -57,10 +57,7 @@ impl Source {
         for (mode, id, path) in changes.deleted.iter().map(|path| ("0", none.as_str(), path)).chain(written) {
             entries.extend(format!("{mode} {id}\t").bytes().chain(path.iter().copied()).chain([0]));
         }
-        self.git(&["read-tree", &self.commit], b"").await?;
-        // This is what refuses a path with `..`, or with `.git` in any spelling.
-        let refused = run(&mut self.command(&["update-index", "-z", "--index-info"]), &entries, 0).await?.stderr;
-        let refused: Vec<_> = refused.lines().filter_map(|line| line.strip_prefix("Ignoring path ")).collect();
+        let refused = self.stage(&self.commit, &entries).await?;
         notes.extend(note("Left out, as git allows no such path", &refused));
         if how.layout.uses_lfs {
             notes.extend(note(
