@@ -38,14 +38,20 @@ install_missing python3:python3 venv:python3-venv npm:npm
 export TOOLYARD_E2E_ROOT=$root
 export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
 
-# Most of a black-box test's time is spent waiting, so more of them run at once than there are cores.
 rig=()
+output=$(mktemp)
+trap 'rm "$output"' EXIT
+# Most of a black-box test's time is spent waiting, so more of them run at once than there are cores.
 at_once=$(($(nproc) * 2 + 1))
 black_box() {
   [ ${#selection[@]} = 0 ] || set -- "${selection[@]}"
   cargo build --locked --workspace --bin toolyard
   cargo test --locked --workspace --test e2e --no-run
-  "${rig[@]}" cargo test --offline --workspace --test e2e -- --test-threads "$at_once" "$@"
+  if ! "${rig[@]}" cargo test --offline --workspace --test e2e -- --test-threads "$at_once" "$@" | tee "$output"; then
+    # A failing test prints its servers' logs after the cause.
+    grep -A 4 'panicked at' "$output" | cut -c 1-600
+    exit 1
+  fi
 }
 
 # $1 is the engine.

@@ -1,6 +1,6 @@
 //! A real Postgres and a real NATS on loopback, as an operator would provide them.
 
-use std::net::TcpListener;
+use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -16,7 +16,8 @@ use crate::{Process, descendants, is_alive, signal, until};
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| AtomicU16::new(rand::random_range(10_000..30_000)));
     let mut candidates = std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed));
-    candidates.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+    // A listener made to try the port could live on in a child that another test forks just then.
+    candidates.find(|port| TcpStream::connect(("127.0.0.1", *port)).is_err()).unwrap()
 }
 
 pub async fn await_port(port: u16) {

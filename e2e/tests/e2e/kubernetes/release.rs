@@ -296,8 +296,11 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     }
     assert!(code.stop().await > 5);
     assert_eq!((secret(), stores()), before);
+    // A pod that is deleted by force goes on answering until the kubelet has heard of that.
+    let killed = ann.state().await["executor"].take();
     services.run("delete pod --selector app.kubernetes.io/component=executor --force --grace-period=0");
-    until("another executor", async || ann.exec("true").await.is_ok()).await;
+    until("another executor", async || ann.state().await.get("executor").is_some_and(|id| *id != killed)).await;
+    until("its first command", async || ann.exec("true").await.is_ok()).await;
     assert_has!(ann.job(&job).await, { "status": "running" });
     ann.write("go", "").await;
     assert_has!(ann.finished(&job).await, { "status": "succeeded" });
