@@ -21,7 +21,7 @@ x-worker-settings: &worker-settings
   ENABLE_HOST_EXEC: "false"
   HOST_WORKSPACE_PATH: ""
 
-# What .env has for the gateway stays out.
+# What .env has for the gateway and the job service stays out.
 x-not-the-gateway: &not-the-gateway
   TOOLYARD_TOKEN: ""
   AGENTBOX_MCP_TOKEN: ""
@@ -30,6 +30,7 @@ x-not-the-gateway: &not-the-gateway
   TOOLYARD_GITHUB_CLIENT_ID: ""
   TOOLYARD_GITHUB_CLIENT_SECRET: ""
   TUNNEL_TOKEN: ""
+  TOOLYARD_S3_SECRET_ACCESS_KEY: ""
 
 services:
   secrets:
@@ -75,8 +76,9 @@ services:
       DATABASE_URL_FILE: /secrets/jobs-database-url
       NATS_URL_FILE: /secrets/jobs-nats-url
       TOOLYARD_HEALTH_LISTEN: 127.0.0.1:8101
-    volumes: [secrets:/secrets:ro, "./config:/config:ro,z"]
-    networks: [inside]
+      TOOLYARD_SNAPSHOT_STORE: ${TOOLYARD_SNAPSHOT_STORE:-/snapshots}
+    volumes: [snapshots:/snapshots, secrets:/secrets:ro, "./config:/config:ro,z"]
+    networks: [inside, storage]
 
   research:
     <<: *service
@@ -147,6 +149,7 @@ services:
       DATABASE_URL_FILE: /secrets/gateway-database-url
       NATS_URL_FILE: /secrets/gateway-nats-url
       TOOLYARD_DATA_DIR: /data
+      TOOLYARD_S3_SECRET_ACCESS_KEY: ""
       HOST: 0.0.0.0
       PORT: ${PORT:-8100}
     ports: ["127.0.0.1:${PORT:-8100}:${PORT:-8100}"]
@@ -228,6 +231,8 @@ networks:
   inside: { internal: true }
   outside:
   web:
+  # For snapshots in S3.
+  storage:
 
 configs:
   searxng:
@@ -244,4 +249,5 @@ volumes:
   site:
   vm-site:
   scratch:
+  snapshots:
   caddy:

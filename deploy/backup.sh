@@ -9,7 +9,7 @@
 set -euo pipefail
 umask 077
 
-own_volumes=(secrets gateway site vm-site)
+own_volumes=(secrets gateway site vm-site snapshots)
 
 fail() {
   echo "backup.sh: $*" >&2
@@ -86,7 +86,6 @@ restore() {
   done
 
   for name in "${own_volumes[@]}"; do
-    [ "$name" != vm-site ] || [ -e "$folder/$name.tar.gz" ] || continue
     unpack "${project}_$name" "$folder/$name.tar.gz"
   done
   for archive in "$folder"/workspaces/*.tar.gz; do

@@ -13,7 +13,7 @@ cd "$root"
 source deploy/prerequisites.sh
 
 plain_tiers=(unit host)
-all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes vm research delegation bridge)
+all_tiers=("${plain_tiers[@]}" faults identity containers podman compose kubernetes vm research delegation bridge desktop)
 
 tiers=()
 selection=()
@@ -39,8 +39,11 @@ export TOOLYARD_E2E_ROOT=$root
 export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
 
 rig=()
-output=$(mktemp)
-trap 'rm "$output"' EXIT
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
+output=$scratch/output
+export TOOLYARD_E2E_SUCCESSES=$scratch/successes
+mkdir "$TOOLYARD_E2E_SUCCESSES"
 # Most of a black-box test's time is spent waiting, so more of them run at once than there are cores.
 at_once=$(($(nproc) * 2 + 1))
 black_box() {
@@ -61,6 +64,19 @@ with_engine() {
   install_missing openssl:openssl chromium:chromium
   deploy/build-runner.sh
   black_box "${@:2}"
+}
+
+with_s3() {
+  local programs=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/s3
+  [ -x "$programs/bin/rclone" ] || micromamba create --quiet --yes --prefix "$programs" --channel conda-forge rclone
+  TOOLYARD_E2E_RCLONE=$programs/bin/rclone "$@"
+}
+
+with_desktop() {
+  local rig=(e2e/rig/no-way-out.sh)
+  e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
+  install_missing ip:iproute2 chromium:chromium Xvfb:xvfb xterm:xterm xev:x11-utils openbox:openbox sway:sway grim:grim
+  black_box "$@"
 }
 
 with_agents() {
@@ -101,13 +117,15 @@ with_pages() {
   black_box "$@"
 }
 
+on_every_back_end=(terminals::a_shell links::a_file_goes links::a_port snapshots::a_restore_gives)
+
 for tier in "${tiers[@]}"; do
   echo "== $tier"
   case $tier in
     unit) cargo test --locked --workspace --lib -- "${selection[@]}" ;;
     host)
       e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
-      install_missing openssl:openssl
+      install_missing openssl:openssl nano:nano
       black_box suite:: host::
       ;;
     faults) black_box faults:: --show-output ;;
@@ -116,18 +134,30 @@ for tier in "${tiers[@]}"; do
       install_missing openssl:openssl chromium:chromium
       black_box identity::
       ;;
-    containers) with_engine docker suite:: sandbox:: containers:: ;;
-    podman) with_engine podman sandbox:: suite::commands suite::edits suite::workspaces containers::lifecycle --skip outlasts ;;
+    containers) with_s3 with_engine docker suite:: sandbox:: containers:: ;;
+    podman)
+      with_engine podman sandbox:: suite::commands suite::edits suite::workspaces containers::lifecycle \
+        "${on_every_back_end[@]}" --skip outlasts
+      ;;
     compose) with_guests with_engine docker compose:: ;;
     kubernetes)
-      with_cluster kubernetes:: sandbox:: suite::commands suite::workspaces suite::writing suite::sdks::each_sdk_finishes
+      with_cluster kubernetes:: sandbox:: suite::commands suite::workspaces suite::writing suite::sdks::each_sdk_finishes \
+        "${on_every_back_end[@]}"
       ;;
     vm)
       with_guests in_guests vm:: suite::sdks::each_sdk_finishes suite::writing::a_write ends_every_descendant output_and_exit_code \
-        a_read_only_command a_stray_process a_tree_comes_back a_task_is_delegated --skip containers::
+        a_read_only_command a_stray_process a_tree_comes_back a_task_is_delegated "${on_every_back_end[@]}" --skip containers::
       ;;
     research) with_pages research:: --show-output ;;
     delegation) with_agents delegation:: ;;
     bridge) with_guests with_engine docker bridge:: ;;
+    desktop) with_desktop desktop:: ;;
   esac
 done
+
+if [ "${tiers[*]}" = "${all_tiers[*]}" ] && [ ${#selection[@]} = 0 ]; then
+  echo "== every tool has succeeded"
+  # Another test holds this file to the server's list.
+  grep -o '"tool": "[a-z_]*' e2e/clients/examples.json | cut -d '"' -f 4 | sort -u > "$scratch/tools"
+  find "$TOOLYARD_E2E_SUCCESSES" -type f -printf '%f\n' | sort | diff "$scratch/tools" -
+fi

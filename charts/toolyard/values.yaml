@@ -42,6 +42,11 @@ gateway:
 
 jobs:
   replicas: 2
+  # Snapshots are off until they have a store: this claim, which every replica mounts, or settings.TOOLYARD_SNAPSHOT_STORE
+  # with an S3 bucket.
+  snapshotClaim: ""
+  # A secret with TOOLYARD_S3_SECRET_ACCESS_KEY.
+  secretSettings: ""
   resources:
     requests: { cpu: 100m, memory: 64Mi }
     limits: { memory: 512Mi }

@@ -17,7 +17,8 @@ RUN cargo build --locked --release --workspace --bin toolyard && deploy/build-ru
 FROM with-git
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /built /usr/local/bin
-RUN install -d -o 10001 -g 10001 -m 700 /data && install -d -o 10004 -g 10004 -m 700 /scratch && mkdir /config
+RUN install -d -o 10001 -g 10001 -m 700 /data && install -d -o 10004 -g 10004 -m 700 /scratch \
+    && install -d -o 10002 -g 10002 -m 700 /snapshots && mkdir /config
 ENV TOOLYARD_DATA_DIR=/data
 WORKDIR /config
 USER 10001:10001

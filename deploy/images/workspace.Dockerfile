@@ -4,7 +4,7 @@ FROM ${BASE}
 
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        build-essential ca-certificates curl gh git jq less nodejs npm pkg-config procps \
+        build-essential ca-certificates curl gh git jq less nano nodejs npm pkg-config procps \
         python-is-python3 python3 python3-dev python3-pip python3-venv ripgrep unzip xz-utils zip \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb
 

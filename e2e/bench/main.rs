@@ -11,6 +11,7 @@ mod latency;
 mod pods;
 mod research;
 mod scale;
+mod transfers;
 mod vm;
 
 use std::process::ExitCode;
@@ -44,6 +45,12 @@ async fn main() -> ExitCode {
     }
     if is_wanted("research") {
         research::run(&mut report).await;
+    }
+    if is_wanted("links") {
+        transfers::links(&mut report).await;
+    }
+    if is_wanted("snapshots") {
+        transfers::snapshots(&mut report).await;
     }
     // Only by name: these run in a rig's network namespace, with its back end as every server's.
     if names == ["containers"] {

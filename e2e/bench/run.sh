@@ -8,7 +8,7 @@ cd "$root"
 source deploy/prerequisites.sh
 
 install_prerequisites
-install_missing python3:python3 venv:python3-venv npm:npm
+install_missing python3:python3 venv:python3-venv npm:npm zstd:zstd
 export TOOLYARD_E2E_ROOT=$root
 export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
 e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"

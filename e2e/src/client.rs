@@ -27,6 +27,8 @@ pub struct Answer {
     structured: Value,
     pub text: String,
     pub is_error: bool,
+    /// Its media type and its bytes.
+    pub image: Option<(String, Vec<u8>)>,
 }
 
 impl Deref for Answer {
@@ -43,6 +45,12 @@ impl Answer {
             structured: result["structuredContent"].clone(),
             text: result["content"][0]["text"].as_str().unwrap().to_owned(),
             is_error: result["isError"].as_bool().unwrap(),
+            image: result["content"].get(1).map(|image| {
+                (
+                    image["mimeType"].as_str().unwrap().to_owned(),
+                    BASE64_STANDARD.decode(image["data"].as_str().unwrap()).unwrap(),
+                )
+            }),
         };
         assert_eq!(answer.is_ok(), answer["data"].get("code").is_none(), "{}", answer.summary());
         if answer.get("success").is_some() {
@@ -115,6 +123,13 @@ pub fn messages_in(body: &str) -> Vec<Value> {
     serde_json::from_str(body).map_or_else(|_| events.collect(), |message| vec![message])
 }
 
+/// `e2e/test.sh --all` fails if a tool has succeeded in no tier.
+fn note_success(tool: &str) {
+    if let Some(folder) = std::env::var_os("TOOLYARD_E2E_SUCCESSES") {
+        std::fs::write(std::path::Path::new(&folder).join(tool), "").unwrap();
+    }
+}
+
 fn http_client(deadline: Duration) -> reqwest::Client {
     let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).redirect(reqwest::redirect::Policy::none());
     http.timeout(deadline).build().unwrap()
@@ -176,7 +191,11 @@ impl Client {
 
     pub async fn try_call(&self, tool: &str, arguments: Value) -> reqwest::Result<Answer> {
         let reply = self.try_rpc("/mcp", "tools/call", json!({ "name": tool, "arguments": arguments })).await?;
-        Ok(Answer::from_result(reply.get("result").unwrap_or_else(|| panic!("{tool}: {reply}"))))
+        let answer = Answer::from_result(reply.get("result").unwrap_or_else(|| panic!("{tool}: {reply}")));
+        if answer.is_ok() {
+            note_success(tool);
+        }
+        Ok(answer)
     }
 
     pub async fn call(&self, tool: &str, arguments: Value) -> Answer {
@@ -225,6 +244,34 @@ impl Client {
     pub async fn await_file(&self, path: &str) {
         let waited = self.ok("devbox_wait_for_file", json!({ "path": path, "min_bytes": 1, "poll_ms": 50 })).await;
         assert_eq!(waited.data()["conditionMet"], true, "{path} did not appear");
+    }
+
+    pub async fn terminal(&self, action: &str, mut arguments: Value) -> Answer {
+        arguments["action"] = action.into();
+        self.call("devbox_terminal", arguments).await
+    }
+
+    /// The data of a snapshot, a restore or a fork that must succeed, waited for if the call returned first.
+    pub async fn workspace_job(&self, arguments: Value) -> Value {
+        let answer = self.ok("devbox_workspace", arguments).await;
+        if answer.data()["status"] == "succeeded" {
+            return answer.data().clone();
+        }
+        let job = self.finished(&answer.job_id()).await;
+        assert_eq!(job["status"], "succeeded", "{job}");
+        job["snapshot"].clone()
+    }
+
+    /// The URL of a new link.
+    pub async fn link(&self, action: &str, mut arguments: Value) -> String {
+        arguments["action"] = action.into();
+        self.ok("devbox_share", arguments).await.data()["url"].as_str().unwrap().to_owned()
+    }
+
+    /// With no token, and to this client's server whatever host the URL names, as if a proxy stood for it.
+    pub fn visit(&self, method: Method, url: &str) -> RequestBuilder {
+        let url = url::Url::parse(url).unwrap();
+        self.bare(method, &url[url::Position::BeforePath..]).header("host", url.authority())
     }
 
     pub async fn start_job(&self, command: &str) -> String {

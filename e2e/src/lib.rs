@@ -76,3 +76,9 @@ pub fn repository() -> PathBuf {
 pub fn clients_folder() -> PathBuf {
     std::env::var_os("TOOLYARD_E2E_CLIENTS").expect("the SDK clients are installed by e2e/test.sh").into()
 }
+
+pub fn chromium() -> String {
+    let path = std::env::var_os("PATH").unwrap();
+    let found = std::env::split_paths(&path).map(|folder| folder.join("chromium")).find(|path| path.is_file());
+    found.expect("chromium is not on PATH").to_str().unwrap().to_owned()
+}

@@ -116,7 +116,7 @@ impl JobId {
         format!("job-op-{sha256_hex}").parse()
     }
 
-    pub(crate) fn for_call(call: CallId, unix_ms: u64) -> Self {
+    pub fn for_call(call: CallId, unix_ms: u64) -> Self {
         Self(format!("job-{unix_ms}-{}", &call.0.simple().to_string()[..12]))
     }
 }

@@ -128,6 +128,10 @@ impl Executor<'_> {
         self.subject("pipe")
     }
 
+    pub fn transfer(self) -> Subject<TransferRequest, StreamRef> {
+        self.subject("transfer")
+    }
+
     /// Starts the sandbox, if need be.
     pub fn provenance(self) -> Subject<Hold, Provenance> {
         self.subject("provenance")
@@ -263,6 +267,7 @@ impl Permissions {
             "site.*.executor.*.call",
             "site.*.executor.*.cancel",
             "site.*.executor.*.keyring",
+            "site.*.executor.*.transfer",
         ];
         Self::of_service("gateway", &publish, &["svc.gateway.*", "site.*.gateway.*"])
     }
@@ -271,6 +276,8 @@ impl Permissions {
         let publish = [
             "svc.jobs.echo",
             "svc.jobs.changed",
+            "svc.jobs.take",
+            "svc.jobs.progress",
             "svc.*.wake",
             "site.*.executor.*.ping",
             "site.*.executor.*.wake",
@@ -278,8 +285,9 @@ impl Permissions {
             "site.*.executor.*.delete",
             "site.*.executor.*.halt",
             "site.*.executor.*.refresh",
+            "site.*.executor.*.transfer",
         ];
-        Self::of_service("jobs", &publish, &["svc.jobs.*", "site.*.jobs.*"])
+        Self::of_service("jobs", &publish, &["svc.jobs.*", "svc.snapshot.wake", "site.*.jobs.*"])
     }
 
     pub fn research() -> Self {

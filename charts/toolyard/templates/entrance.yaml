@@ -11,7 +11,9 @@ spec:
   ports: [{ name: http, port: {{ .Values.service.port }}, targetPort: http }]
 {{- with .Values.ingress }}
 {{- if .enabled }}
-{{- $host := (required "an ingress needs publicUrl" $.Values.publicUrl | urlParse).hostname | quote }}
+{{- $host := (required "an ingress needs publicUrl" $.Values.publicUrl | urlParse).hostname }}
+{{- $previews := regexFind "[*][.][^:/]+" (get $.Values.settings "TOOLYARD_PREVIEW_URL" | toString) }}
+{{- $hosts := compact (list $host $previews) }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: Ingress
@@ -23,12 +25,14 @@ spec:
   ingressClassName: {{ quote . }}
   {{- end }}
   {{- with .tlsSecret }}
-  tls: [{ hosts: [{{ $host }}], secretName: {{ quote . }} }]
+  tls: [{ hosts: {{ toJson $hosts }}, secretName: {{ quote . }} }]
   {{- end }}
   rules:
-    - host: {{ $host }}
+    {{- range $hosts }}
+    - host: {{ quote . }}
       http:
         paths: [{ path: /, pathType: Prefix, backend: { service: { name: {{ $gateway }}, port: { name: http } } } }]
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- with .Values.cloudflareTunnel }}

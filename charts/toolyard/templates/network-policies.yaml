@@ -26,6 +26,13 @@
 {{- $more = append $more (dict "ports" (list (dict "port" (int $port)))) }}
 {{- end }}
 
+{{- $s3 := list }}
+{{- if hasPrefix "s3://" (get $variables "TOOLYARD_SNAPSHOT_STORE" | toString) }}
+{{- $url := urlParse (get $variables "TOOLYARD_S3_ENDPOINT" | default "https://s3") }}
+{{- $port := regexFind ":[0-9]+$" $url.host | trimPrefix ":" | default (ternary "443" "80" (eq $url.scheme "https")) }}
+{{- $s3 = list (dict "ports" (list (dict "port" (int $port)))) }}
+{{- end }}
+
 {{- $metrics := list }}
 {{- with $policy.metricsFrom }}{{ $metrics = list (dict "from" . "ports" (list (dict "port" 8101))) }}{{ end }}
 {{- $clients := dict "ports" (list (dict "port" 8100)) }}
@@ -33,7 +40,7 @@
 
 {{- $rules := dict
   "gateway" (dict "ingress" (append $metrics $clients) "egress" (concat (list $postgres $nats $https) $more))
-  "jobs" (dict "ingress" $metrics "egress" (concat (list $postgres $nats) $more))
+  "jobs" (dict "ingress" $metrics "egress" (concat (list $postgres $nats) $s3 $more))
   "executor" (dict "ingress" $metrics "egress" (concat (list $nats $apiAndWeb) $more))
   "migrate" (dict "egress" (concat (list $postgres (dict "ports" (list (dict "port" .Values.postgres.port)))) $policy.extraEgress))
   "test" (dict "egress" (list $gateway $nats)) }}

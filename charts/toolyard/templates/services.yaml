@@ -97,12 +97,18 @@ spec:
             - { name: data, mountPath: /data }
             {{- if eq $service "jobs" }}
             - { name: scripts, mountPath: /usr/local/sbin, readOnly: true }
+            {{- if $values.snapshotClaim }}
+            - { name: snapshots, mountPath: /snapshots }
+            {{- end }}
             {{- end }}
       volumes:
         - { name: config, configMap: { name: {{ include "toolyard.name" $ }}-config } }
         - { name: data, emptyDir: {} }
         {{- if eq $service "jobs" }}
         - { name: scripts, configMap: { name: {{ include "toolyard.name" $ }}-scripts, defaultMode: 365 } }
+        {{- with $values.snapshotClaim }}
+        - { name: snapshots, persistentVolumeClaim: { claimName: {{ quote . }} } }
+        {{- end }}
         {{- end }}
 ---
 {{ include "toolyard.disruptionBudget" $which }}

@@ -1,8 +1,8 @@
 {{- $name := include "toolyard.name" . }}
 {{- $given := dict }}
 {{- range $key, $value := .Values.settings }}
-{{- if has $key (list "AGENTBOX_MCP_TOKEN" "DATABASE_URL" "NATS_URL" "OTEL_EXPORTER_OTLP_HEADERS" "TOOLYARD_BRAVE_API_KEY" "TOOLYARD_BRIDGE_APP_KEY" "TOOLYARD_BRIDGE_TOKEN" "DEVBRIDGE_GITHUB_TOKEN" "TOOLYARD_GITHUB_CLIENT_ID" "TOOLYARD_GITHUB_CLIENT_SECRET" "TOOLYARD_OIDC_CLIENT_SECRET" "TOOLYARD_SECRET_KEY" "TOOLYARD_TOKEN") }}
-{{- fail (printf "settings.%s belongs in a secret; see secretSettings, research.secretSettings, bridge.secretSettings, extraEnv, existingSecret, postgres.urlSecret and nats.urlsSecret in values.yaml" $key) }}
+{{- if has $key (list "AGENTBOX_MCP_TOKEN" "DATABASE_URL" "NATS_URL" "OTEL_EXPORTER_OTLP_HEADERS" "TOOLYARD_BRAVE_API_KEY" "TOOLYARD_BRIDGE_APP_KEY" "TOOLYARD_BRIDGE_TOKEN" "DEVBRIDGE_GITHUB_TOKEN" "TOOLYARD_GITHUB_CLIENT_ID" "TOOLYARD_GITHUB_CLIENT_SECRET" "TOOLYARD_OIDC_CLIENT_SECRET" "TOOLYARD_S3_SECRET_ACCESS_KEY" "TOOLYARD_SECRET_KEY" "TOOLYARD_TOKEN") }}
+{{- fail (printf "settings.%s belongs in a secret; see secretSettings, jobs.secretSettings, research.secretSettings, bridge.secretSettings, extraEnv, existingSecret, postgres.urlSecret and nats.urlsSecret in values.yaml" $key) }}
 {{- end }}
 {{- $_ := set $given $key (include "toolyard.text" $value) }}
 {{- end }}
@@ -12,6 +12,7 @@
 {{- $_ := set $given "TOOLYARD_ALLOWED_HOSTS" (append $hosts (get $given "TOOLYARD_ALLOWED_HOSTS") | compact | join ",") }}
 
 {{- $defaults := dict "TOOLYARD_LOG_FORMAT" "json" "TOOLYARD_LOG_RESERVE" "0" }}
+{{- $_ := set $defaults "TOOLYARD_SNAPSHOT_STORE" (ternary "off" "/snapshots" (empty .Values.jobs.snapshotClaim)) }}
 {{- if .Values.searxng.enabled }}
 {{- $_ := set $defaults "TOOLYARD_SEARXNG_URL" (printf "http://%s-searxng:8080" $name) }}
 {{- end }}

@@ -5,6 +5,7 @@ mod bridge;
 mod compose;
 mod containers;
 mod delegation;
+mod desktop;
 mod faults;
 mod host;
 mod identity;

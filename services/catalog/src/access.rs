@@ -51,3 +51,9 @@ pub fn may_use_host(caller: &Principal, scope: Scope) -> Result<(), Failure> {
         format!("A workspace on the host back end needs the scope {}.", needed.name()),
     ))
 }
+
+/// The refusal of a change that a restore or a move would lose.
+pub fn frozen() -> Failure {
+    let message = "The workspace is being restored or moved, so nothing was done. It can be read; try again shortly.";
+    Failure::new(Code::WorkspaceBusy, message)
+}

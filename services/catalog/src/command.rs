@@ -29,6 +29,13 @@ pub fn foreground(tool: ToolId, call: &ToolCall) -> Result<Option<(CommandSpec, 
     Ok(Some((spec, shape(&shaping))))
 }
 
+/// What a new terminal runs. With no shell line, that is the shell itself.
+pub fn in_terminal(args: &args::Terminal) -> Result<CommandSpec, Failure> {
+    let line = ShellLine { command: args.command.clone().unwrap_or_default() };
+    let launch = Launch { working_dir: args.working_dir.clone(), timeout_seconds: None };
+    complete(shell_line(line), launch, AsUser { user: args.user.clone() }, ClassChoice::Service)
+}
+
 /// The output options in a foreground tool's unchecked arguments. `None` for any other tool.
 pub fn output_shape(definition: &Definition, arguments: &JsonObject) -> Option<OutputShape> {
     definition.input_schema["properties"].get("output_mode")?;

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use bytes::Bytes;
 use serde::Serialize;
 use serde_json::{Value, json};
 use toolyard_proto::InvalidId;
@@ -19,6 +20,8 @@ pub struct Reply {
     pub stderr: Option<String>,
     pub exit_code: Option<i32>,
     pub truncated: bool,
+    /// A PNG or a JPEG, or empty.
+    pub image: Bytes,
 }
 
 impl Reply {
@@ -45,15 +48,15 @@ impl Reply {
 
 impl From<Reply> for ToolResult {
     fn from(reply: Reply) -> Self {
-        let Reply { ok, summary, data, stdout, stderr, exit_code, truncated } = reply;
+        let Reply { ok, summary, data, stdout, stderr, exit_code, truncated, image } = reply;
         let data = serde_json::to_vec(&data).unwrap_or_default().into();
-        Self { ok, summary, data, stdout, stderr, exit_code, truncated }
+        Self { ok, summary, data, stdout, stderr, exit_code, truncated, image }
     }
 }
 
 impl From<ToolResult> for Reply {
     fn from(result: ToolResult) -> Self {
-        let ToolResult { ok, summary, data, stdout, stderr, exit_code, truncated } = result;
+        let ToolResult { ok, summary, data, stdout, stderr, exit_code, truncated, image } = result;
         let Ok(data) = serde_json::from_slice(if data.is_empty() { b"{}" } else { &data }) else {
             return Failure::new(
                 Code::Internal,
@@ -61,7 +64,7 @@ impl From<ToolResult> for Reply {
             )
             .into();
         };
-        Self { ok, summary, data, stdout, stderr, exit_code, truncated }
+        Self { ok, summary, data, stdout, stderr, exit_code, truncated, image }
     }
 }
 
@@ -146,6 +149,18 @@ pub struct Envelope {
     pub text: String,
     pub structured: Value,
     pub is_error: bool,
+}
+
+/// The most that models' providers take of one image, once it is base64.
+pub const MAX_IMAGE_BYTES: usize = 3_750_000;
+
+/// The media type of what begins like a PNG or a JPEG.
+pub fn image_type(bytes: &[u8]) -> Option<&'static str> {
+    match bytes {
+        [0x89, b'P', b'N', b'G', b'\r', b'\n', 0x1A, b'\n', ..] => Some("image/png"),
+        [0xFF, 0xD8, 0xFF, ..] => Some("image/jpeg"),
+        _ => None,
+    }
 }
 
 impl Reply {

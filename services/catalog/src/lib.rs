@@ -20,7 +20,7 @@ mod tools;
 
 pub use arguments::{Checked, arguments_of};
 pub use codes::Code;
-pub use envelope::{Envelope, Failure, Reply, output_report, timestamp};
+pub use envelope::{Envelope, Failure, MAX_IMAGE_BYTES, Reply, image_type, output_report, timestamp};
 pub use reference::reference_page;
 pub use schema::{Catalog, Definition, Limits};
 pub use scopes::{ALL_SCOPES, Scope, Scopes};

@@ -37,8 +37,8 @@ impl Definition {
     pub fn is_in(&self, toolset: Toolset) -> bool {
         match toolset {
             Toolset::All => true,
-            Toolset::WindowsAliases => self.is_alias(),
-            _ => !self.is_alias() && self.tool.toolsets.contains(&toolset),
+            _ if self.is_alias() => toolset == Toolset::WindowsAliases,
+            _ => self.tool.is_in(toolset),
         }
     }
 

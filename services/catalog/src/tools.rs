@@ -98,6 +98,10 @@ impl Tool {
         TOOLS.iter().find(|tool| tool.name == name)
     }
 
+    pub fn is_in(&self, toolset: Toolset) -> bool {
+        self.toolsets.contains(&toolset)
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.traits.contains(&Trait::ReadOnly)
     }
@@ -176,16 +180,22 @@ tools! {
     TaskList "devbox_task_list" (Page) Read -> Jobs in [Jobs] is [ReadOnly, Compact]
         "List your tasks with their revisions.";
 
+    Terminal "devbox_terminal" (Terminal) Exec -> Workspace in [Core, Jobs] is [Destructive, OpenWorld, Compact]
+        "Drive a prompt, a REPL or a full-screen program in a terminal that stays open between calls. open, send and \
+         read each wait, then return what it shows.";
+    Share "devbox_share" (Share) Exec -> Workspace in [Core, Files] is [OpenWorld, Compact]
+        "Make an expiring link to download or upload a file of any size, or to preview a port in a browser. Whoever \
+         has the link can use it.";
     RunCode "execute_sandboxed_code" (RunCode) Exec -> Sandbox in [Core] is []
         "Run a short program in a new, empty sandbox and return its output and the files that it left. It cannot see \
          your workspace, and by default has 10 s and no network.";
 
     Workspace "devbox_workspace" (ManageWorkspace) Exec -> Jobs in [Core, Admin] is [Destructive, Strict]
-        "Create a workspace, to keep a piece of work apart, delete one with all of its files, or share one with a \
-         person or a group. Creating one that exists updates its description.";
+        "Create a workspace to keep work apart, delete one with its files, or share one. snapshot saves its files, \
+         restore puts them back, and fork makes a new one from another or from a snapshot.";
     WorkspaceList "devbox_workspace_list" (NoArguments) Read -> Jobs in [Core, Admin] is [ReadOnly, Compact]
-        "List your workspaces, and those shared with you, with their repositories, unsaved work and recent jobs. Use \
-         it to find earlier work.";
+        "List your workspaces, and those shared with you, with their repositories, unsaved work and recent jobs, \
+         and your snapshots.";
     Start "devbox_start" (NoArguments) Admin -> Workspace in [Admin] is [Idempotent]
         "Start the workspace now. Any other call does so too.";
     Stop "devbox_stop" (Forcible) Admin -> Workspace in [Admin] is [Destructive, Idempotent]
@@ -202,7 +212,7 @@ tools! {
     ListFiles "devbox_list_files" (ListFiles) Read -> Workspace in [Core, Files] is [ReadOnly]
         "List a folder, one entry a line: d (folder), f (file) or l (link), a tab, and the path.";
     ReadFile "devbox_read_file" (ReadFile) Read -> Workspace in [Core, Files] is [ReadOnly]
-        "Read a text file, or a range of its lines.";
+        "Read a text file, or a range of its lines. A PNG or JPEG is returned as an image.";
     ReadFiles "devbox_read_files" (ReadFiles) Read -> Workspace in [Files] is [ReadOnly, Strict]
         "Read the start of up to 16 text files in one call.";
     ReadTextRange "devbox_read_text_range" (ReadTextRange) Read -> Workspace in [Files] is [ReadOnly]
@@ -255,4 +265,26 @@ tools! {
     HostRunProgram "host_run_program" or "windows_host_run_program" (HostRunProgram) HostExec -> Host in [Host]
         is [Destructive, OpenWorld]
         "Run an allowlisted program on the worker's host itself, as its user and with no shell or isolation.";
+    CaptureDisplay "host_capture_display" or "windows_host_capture_display" (CaptureDisplay) HostRead -> Host
+        in [Desktop] is [ReadOnly]
+        "Take a screenshot of the whole desktop of the worker's host.";
+    CaptureWindow "host_capture_window" (CaptureWindow) HostRead -> Host in [Desktop] is [ReadOnly]
+        "Take a screenshot of the largest visible window of a process on the worker's host.";
+    CaptureProgram "host_capture_program" or "windows_host_capture_program" (CaptureWindow) HostRead -> Host
+        in [Desktop] is [ReadOnly]
+        "The same as host_capture_window.";
+    ComputerWindows "host_computer_windows" (ComputerWindows) HostRead -> Host in [Desktop] is [ReadOnly, Strict, Compact]
+        "List the windows of the host's desktop that host_computer_use can work in.";
+    ComputerUse "host_computer_use" (ComputerUse) HostExec -> Host in [Desktop]
+        is [Destructive, OpenWorld, Strict, Compact]
+        "Send one mouse or keyboard action to a window, and get a new picture of it. Begin with observe. Each other \
+         action spends the latest observation_id and returns the next.";
+    HostInspectFile "windows_host_inspect_file" (OnHost<InspectFile>) HostRead -> Host in [WindowsAliases] is [ReadOnly]
+        "Examine a file of the worker's host for damaged text: its encoding, line endings and mojibake.";
+    HostReadLargeFile "windows_host_read_large_file" (OnHost<ReadLargeFile>) HostRead -> Host in [WindowsAliases]
+        is [ReadOnly]
+        "Like devbox_read_large_file, on the worker's host, whatever its system.";
+    HostWriteLargeFile "windows_host_write_large_file" (OnHost<WriteLargeFile>) HostExec -> Host in [WindowsAliases]
+        is [Destructive]
+        "Like devbox_write_large_file, on the worker's host, whatever its system.";
 }

@@ -11,5 +11,6 @@ pub mod settings;
 pub mod sql;
 mod sys;
 pub mod telemetry;
+pub mod transfer;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

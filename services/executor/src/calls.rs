@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
-use toolyard_catalog::{Code, Failure, Reply, Tool, ToolId, command};
+use toolyard_catalog::args::{Terminal, TerminalAction};
+use toolyard_catalog::{Code, Failure, Reply, Scope, Tool, ToolId, Toolset, arguments_of, command};
 use toolyard_common::telemetry;
-use toolyard_proto::v1::{Fault, ToolCall, ToolResult};
+use toolyard_proto::v1::{CommandSpec, Fault, ToolCall, ToolResult};
 use tracing::Instrument;
 
 use crate::json::{MAX_JSON_VALUES, count_values};
@@ -125,12 +126,16 @@ async fn dispatch(
         return Err(not_held().into());
     }
     workspace.admit(call.caller(), tool.scope)?;
+    if tool.scope != Scope::Read {
+        worker.check_thawed(&workspace).await?;
+    }
     workspace.used.store(true, Ordering::Relaxed);
     match tool.id {
         ToolId::Status => return Ok(Box::pin(status::workspace_status(worker, &workspace)).await?.into()),
         ToolId::HostStatus => return Ok(status::host_status(worker).into()),
         ToolId::GithubStatus => return Ok(Box::pin(github::status(worker, &workspace)).await?.into()),
         ToolId::GithubFromHost => return Ok(Box::pin(github::login_of_host(worker, &workspace, call)).await?.into()),
+        _ if tool.is_in(Toolset::Desktop) => return Ok(Box::pin(worker.desktop.call(tool.id, call)).await?.into()),
         _ => {}
     }
     let _active = workspace.activity.begin();
@@ -156,7 +161,13 @@ async fn work_in(
         ToolId::Start | ToolId::Stop | ToolId::Restart | ToolId::Recreate => {
             Ok(Box::pin(lifecycle::control(worker, workspace, tool.id, call)).await?.into())
         }
-        _ if tool.is_read_only() => {
+        _ if tool.is_read_only() || matches!(tool.id, ToolId::Terminal | ToolId::Share) => {
+            if !tool.is_read_only() || workspace.facts.host_seat {
+                worker.policy.allow_change(workspace)?;
+            }
+            if tool.id == ToolId::Terminal {
+                Box::pin(allow_terminal(worker, workspace, call)).await?;
+            }
             let forwarded = cancelled.run_until_cancelled(forward(worker, workspace, call)).await;
             forwarded.unwrap_or_else(|| Err(Failure::cancelled_call().into()))
         }
@@ -167,6 +178,21 @@ async fn work_in(
             forward(worker, workspace, call).await
         }
     }
+}
+
+/// A new one is held to the rules for a command. One that is open can always be typed in, if only to clean up.
+async fn allow_terminal(worker: &Arc<Worker>, workspace: &Workspace, call: &ToolCall) -> Result<(), Failure> {
+    let args: Terminal = arguments_of(call)?;
+    workspace.seen.changed();
+    if args.action != TerminalAction::Open {
+        return Ok(());
+    }
+    if worker.draining.load(Ordering::Relaxed) {
+        return Err(command::site_draining(&worker.site.id));
+    }
+    worker
+        .allow_command(workspace, &CommandSpec { owner: call.caller().id.clone(), ..command::in_terminal(&args)? })
+        .await
 }
 
 async fn forward(worker: &Worker, workspace: &Workspace, call: &ToolCall) -> Result<ToolResult, Unanswered> {

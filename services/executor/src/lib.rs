@@ -5,6 +5,7 @@ mod admission;
 mod backend;
 mod calls;
 mod code;
+mod desktop;
 mod disk;
 mod egress;
 mod follow;
@@ -23,6 +24,7 @@ mod status;
 mod sync;
 mod sys;
 mod throwaway;
+mod transfer;
 mod workspace;
 
 use std::collections::HashMap;
@@ -47,6 +49,7 @@ use crate::backend::Backends;
 pub use crate::backend::vm::{Hypervisor, Recipe};
 use crate::calls::Calls;
 use crate::code::Pools;
+use crate::desktop::Desktop;
 use crate::disk::Disk;
 use crate::egress::Egress;
 use crate::policy::Policy;
@@ -89,6 +92,7 @@ impl Executor {
             in_touch: AtomicBool::new(false),
             admission: Admission::new(Capacity::of(&settings)),
             policy: Policy::of(&settings),
+            desktop: Desktop::start(settings.clone()),
             site,
             settings,
             workspaces: RwLock::default(),
@@ -101,8 +105,8 @@ impl Executor {
             background,
         });
         let (bus, intake, subjects) = (&worker.bus, &worker.intake, subjects::Executor(&worker.site.id, worker.id));
-        let [caller, canceller, waker, inspector, deleter, halter, refresher, keeper, piper, tracer] =
-            [(); 10].map(|()| worker.clone());
+        let [caller, canceller, waker, inspector, deleter, halter, refresher, keeper, piper, carrier, tracer] =
+            [(); 11].map(|()| worker.clone());
         bus.serve(intake, subjects.call(), move |request: Request<_>| calls::answer(caller.clone(), request.body))
             .await?;
         bus.listen(&worker.background, subjects.cancel(), move |cancel| canceller.cancel_call(cancel.call_id)).await?;
@@ -144,6 +148,8 @@ impl Executor {
         bus.serve(intake, subjects.keyring_changed(), forget_keys).await?;
         let pipe = move |request: Request<_>| pipe::start(piper.clone(), request.body).err_into();
         bus.serve(intake, subjects.pipe(), pipe).await?;
+        let transfer = move |request: Request<_>| transfer::start(carrier.clone(), request.body).err_into();
+        bus.serve(intake, subjects.transfer(), transfer).await?;
         let provenance = move |request: Request<_>| pipe::provenance(tracer.clone(), request.body).err_into();
         bus.serve(intake, subjects.provenance(), provenance).await?;
         disk::sample(&worker).await;
@@ -217,6 +223,7 @@ struct Worker {
     code: Pools,
     admission: Admission,
     policy: Policy,
+    desktop: Arc<Desktop>,
     workspaces: RwLock<HashMap<WorkspaceId, Arc<Workspace>>>,
     /// Syncs take turns, so that an older answer never replaces a newer one.
     syncing: tokio::sync::Mutex<()>,

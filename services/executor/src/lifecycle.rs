@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use toolyard_catalog::args::Forcible;
 use toolyard_catalog::{Code, Failure, Reply, ToolId, arguments_of, object};
-use toolyard_proto::v1::{DeleteWorkspace, JobRequest, ToolCall};
+use toolyard_proto::MAX_HELD_JOB_BYTES;
+use toolyard_proto::v1::{DeleteWorkspace, JobRequest, SurveyRequest, ToolCall};
 
 use crate::calls::WAIT_FOR_A_START;
 use crate::follow::Tracking;
@@ -150,6 +151,10 @@ async fn end_work(workspace: &Workspace, force: bool) -> Result<Vec<String>, Fai
             format!("Jobs or commands that have not ended in {:?}: {}. {advice}", workspace.name(), work.len());
         Err(Failure::new(Code::WorkspaceBusy, message).with("running", &ids[..ids.len().min(MAX_IDS_SHOWN)]))
     };
+    if !force && let count @ 1.. = open_terminals(workspace).await {
+        let message = format!("Terminals that are open in {:?}: {count}. Close them, or set force.", workspace.name());
+        return Err(Failure::new(Code::WorkspaceBusy, message));
+    }
     if work.is_empty() {
         return Ok(ids);
     }
@@ -182,6 +187,16 @@ async fn end_work(workspace: &Workspace, force: bool) -> Result<Vec<String>, Fai
         Ok(_) => Ok(ids),
         Err(_) => busy("They were told to stop, but their end is not confirmed. Try again shortly."),
     }
+}
+
+/// 0 if the runner does not say.
+async fn open_terminals(workspace: &Workspace) -> u32 {
+    let ask = async {
+        let link = workspace.link_if_awake().await?;
+        let request = SurveyRequest { epoch: link.epoch, followed: Vec::new() };
+        Some(link.client_for(MAX_HELD_JOB_BYTES as u64).survey(request).await.ok()?.into_inner().terminals)
+    };
+    tokio::time::timeout(Duration::from_secs(3), ask).await.ok().flatten().unwrap_or(0)
 }
 
 async fn end_processes(workspace: &Workspace) -> Result<(), Failure> {

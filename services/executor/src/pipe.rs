@@ -22,6 +22,7 @@ pub async fn start(worker: Arc<Worker>, request: PipeRequest) -> Result<PipeStar
     let (caller, mut script) = (request.principal.unwrap_or_default(), request.script.unwrap_or_default());
     let workspace = worker.holding(&request.hold.unwrap_or_default()).await.ok_or_else(not_held)?;
     workspace.admit(&caller, Scope::Exec)?;
+    worker.check_thawed(&workspace).await?;
     worker
         .allow_script(&workspace, &CommandSpec { user: script.user.clone(), owner: caller.id, ..Default::default() })?;
     if workspace.isolation().is_none() {
@@ -34,19 +35,14 @@ pub async fn start(worker: Arc<Worker>, request: PipeRequest) -> Result<PipeStar
     workspace.seen.changed();
     let link = link(&worker, &workspace).await?;
 
-    let (realm, lost) =
-        (subjects::realm_of(&worker.site.id), || Failure::new(Code::Unavailable, "The runner was lost."));
+    let realm = subjects::realm_of(&worker.site.id);
     let rest = worker.bus.open_messages::<PipeInput>(&realm, request.input.unwrap_or_default()).map_err(|_| lost())?;
     let may_take = Duration::from_secs(script.timeout_seconds.into());
     let first = PipeInput { script: Some(Script { epoch: link.epoch, ..script }), ..PipeInput::default() };
     let input = until_broken(stream::iter([Ok(first)]).chain(rest));
     let mut client = link.client().max_decoding_message_size(PIPE_PIECE_BYTES + (16 << 10));
-    let output = in_time(Duration::ZERO, client.pipe(input)).await.map_err(|status| {
-        match workspace.setback(&link, &status) {
-            Setback::Failed(failure) if !failure.is(Code::OutcomeUnknown) => failure,
-            _ => lost(),
-        }
-    })?;
+    let output =
+        in_time(Duration::ZERO, client.pipe(input)).await.map_err(|status| refusal(&workspace, &link, &status))?;
     let offer = worker.bus.offer_messages(&realm, until_broken(output.into_inner()));
     let started = PipeStarted { output: Some(offer.reference()) };
     worker.intake.spawn(async move {
@@ -70,14 +66,28 @@ pub async fn provenance(worker: Arc<Worker>, hold: Hold) -> Result<Provenance, F
     })
 }
 
+/// Of a stream that has carried nothing yet.
+pub fn refusal(workspace: &Workspace, link: &Link, status: &tonic::Status) -> Failure {
+    match workspace.setback(link, status) {
+        Setback::Failed(failure) if !failure.is(Code::OutcomeUnknown) => failure,
+        _ => lost(),
+    }
+}
+
+pub fn lost() -> Failure {
+    Failure::new(Code::Unavailable, "The runner was lost.")
+}
+
 /// If this executor stops meanwhile, the next one goes on waiting.
-async fn link(worker: &Worker, workspace: &Workspace) -> Result<Arc<Link>, Failure> {
+pub async fn link(worker: &Worker, workspace: &Workspace) -> Result<Arc<Link>, Failure> {
     let _active = workspace.activity.begin();
     worker.intake.stopping().run_until_cancelled(workspace.link()).await.ok_or_else(not_held)?
 }
 
 /// Both directions mark their last piece, so whoever reads knows a stream that stops early.
-fn until_broken<T: Send + 'static, E>(pieces: impl Stream<Item = Result<T, E>> + Send + 'static) -> ReceiverStream<T> {
+pub fn until_broken<T: Send + 'static, E>(
+    pieces: impl Stream<Item = Result<T, E>> + Send + 'static,
+) -> ReceiverStream<T> {
     let (sender, receiver) = tokio::sync::mpsc::channel(1);
     let pieces = pieces.scan((), |(), piece| std::future::ready(piece.ok()));
     tokio::spawn(async move {

@@ -1,15 +1,16 @@
 //! What this worker's settings let run. An allowlist is a guard against slips, not a boundary: it has `bash` on it.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use toolyard_catalog::command::{self, program_name};
-use toolyard_catalog::{Code, Failure};
+use toolyard_catalog::{Code, Failure, access};
 use toolyard_common::settings::{Backend, Settings};
 use toolyard_proto::v1::CommandSpec;
 
 use crate::Worker;
 use crate::backend::Isolation;
-use crate::workspace::Workspace;
+use crate::workspace::{Workspace, not_held};
 
 const DEFAULT_ALLOWLIST: &[&str] =
     &["bash", "sh", "git", "gh", "node", "npm", "npx", "python", "python3", "pip", "pip3", "rg", "curl"];
@@ -68,9 +69,18 @@ impl Worker {
         allow_user(workspace, spec)
     }
 
+    /// The job that froze the workspace may have ended since the last sync.
+    pub async fn check_thawed(self: &Arc<Self>, workspace: &Workspace) -> Result<(), Failure> {
+        if workspace.is_frozen() && (Box::pin(self.sync()).await.is_err() || workspace.is_frozen()) {
+            return Err(if workspace.lost.is_cancelled() { not_held() } else { access::frozen() });
+        }
+        Ok(())
+    }
+
     /// The settings, the disk and the workspace's quota.
-    pub async fn allow_command(&self, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
+    pub async fn allow_command(self: &Arc<Self>, workspace: &Workspace, spec: &CommandSpec) -> Result<(), Failure> {
         self.allow_script(workspace, spec)?;
+        self.check_thawed(workspace).await?;
         let main_folder = self.settings.main_folder();
         if !spec.main_folder.is_empty()
             && main_folder != Path::new(&spec.main_folder)

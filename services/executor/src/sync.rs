@@ -99,6 +99,7 @@ impl Worker {
             languages: self.code.names(),
             runs_code_on_host: self.backends.code.as_ref().is_some_and(|runtime| runtime.backend.isolation().is_none()),
             unready: !self.backends.isolations().all(|isolation| isolation.is_cleared()),
+            has_display: self.desktop.is_there(),
             host_tools: self.settings.host_exec,
             slots: load.capacity.slots,
             slots_taken: u32::try_from(load.slots.len()).unwrap_or(u32::MAX),

@@ -43,8 +43,16 @@ impl Service {
 
     /// False only if there are workers, and none of them runs code.
     pub async fn may_run_code(&self) -> bool {
+        self.may_have(|facts| !facts.languages.is_empty()).await
+    }
+
+    pub async fn may_have_display(&self) -> bool {
+        self.may_have(|facts| facts.has_display).await
+    }
+
+    async fn may_have(&self, has: fn(&SiteFacts) -> bool) -> bool {
         let workers = self.workers_online(REMEMBER_FOR).await.unwrap_or_default();
-        workers.is_empty() || workers.iter().any(|worker| !facts(worker).languages.is_empty())
+        workers.is_empty() || workers.iter().map(facts).any(has)
     }
 
     pub async fn run_code(

@@ -15,7 +15,7 @@ use toolyard_proto::v1::{CancelCall, ToolCall, ToolResult};
 use toolyard_proto::{DEFAULT_WORKSPACE, millis, unix_ms};
 
 use crate::calls::Call;
-use crate::{Service, credentials, local_tools};
+use crate::{Service, credentials, links, local_tools};
 
 /// A call that takes longer than this to arrive is not started. It leaves room for clocks that differ a little.
 const DELIVERY_LIMIT: Duration = Duration::from_secs(30);
@@ -59,6 +59,9 @@ impl Service {
             Route::Workspace if tool.id == ToolId::Status => {
                 Box::pin(local_tools::status(self, caller, self.to_executor(tool, workspace(), message, cancelled)))
                     .await
+            }
+            Route::Workspace if tool.id == ToolId::Share => {
+                Box::pin(links::tool::share(self, tool, message, cancelled)).await
             }
             Route::Sandbox => Box::pin(self.run_code(tool, &text("language", ""), message, cancelled)).await,
             Route::Workspace => self.to_executor(tool, workspace(), message, cancelled).await,
@@ -138,7 +141,7 @@ impl Service {
         }
     }
 
-    async fn to_executor(
+    pub async fn to_executor(
         &self,
         tool: &Tool,
         target: Target,

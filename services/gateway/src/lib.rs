@@ -9,6 +9,7 @@ mod credentials;
 mod dispatch;
 mod identity;
 mod limits;
+mod links;
 mod local_tools;
 mod mcp;
 mod metrics;

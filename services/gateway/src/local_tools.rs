@@ -51,6 +51,7 @@ async fn capabilities(service: &Service, args: Capabilities) -> Result<Reply, Fa
     let facts = || workers.iter().filter_map(|worker| worker.facts.as_ref());
     let total = |of: fn(&SiteFacts) -> u32| facts().map(of).reduce(u32::saturating_add);
     let profiles = BTreeSet::from_iter(facts().flat_map(|facts| &facts.profiles));
+    let with_display = workers.iter().filter(|worker| worker.facts.as_ref().is_some_and(|facts| facts.has_display));
     let mut data = object! {
         "contract_version": CONTRACT_VERSION,
         "implementation": "toolyard",
@@ -76,14 +77,12 @@ async fn capabilities(service: &Service, args: Capabilities) -> Result<Reply, Fa
             "standard_seconds": settings.standard_budget.as_secs(),
             "fast_seconds": settings.fast_budget.as_secs(),
         })),
+        "computer_use": { "sites_with_a_display": BTreeSet::from_iter(with_display.map(|worker| &worker.site)) },
         "state_backend": "postgres",
         "execution_profiles": profiles,
         "languages": BTreeSet::from_iter(facts().flat_map(|facts| &facts.languages)),
     };
-    add_nulls(
-        &mut data,
-        &["computer_use", "tool_manifest", "platform_availability", "backend_runs", "artifact_uploads", "wsl"],
-    );
+    add_nulls(&mut data, &["tool_manifest", "platform_availability", "backend_runs", "artifact_uploads", "wsl"]);
     Ok(Reply::new(format!("Toolyard {VERSION} has {} tools.", names.len()), data))
 }
 

@@ -24,6 +24,12 @@ pub struct Whereabouts {
     pub workspace: Workspace,
 }
 
+impl Whereabouts {
+    pub fn id(&self) -> &str {
+        self.workspace.hold.as_ref().map_or("", |hold| &hold.workspace_id)
+    }
+}
+
 #[derive(Default)]
 pub struct Placements(Mutex<HashMap<Wanted, Arc<Whereabouts>>>);
 

@@ -11,19 +11,24 @@ use toolyard_proto::v1::*;
 
 use crate::Service;
 use crate::error::{Result, answer_in_time};
+use crate::tools::{NO_LIMIT, snapshots};
 use crate::workspaces::EXECUTOR_LIMIT;
 
 pub async fn command(service: Arc<Service>, request: AdminRequest) -> std::result::Result<AdminReply, Fault> {
+    let is_a_move = matches!(request.command, Some(Command::MoveWorkspace(_)));
     let work = async {
         match request.command {
             Some(Command::ListSites(_)) => sites(&service).await,
             Some(Command::SetDraining(request)) => set_draining(&service, request).await,
             Some(Command::ListWorkspaces(_)) => workspaces(&service).await,
             Some(Command::PruneWorkspace(request)) => prune(&service, request).await,
+            Some(Command::MoveWorkspace(request)) => {
+                Ok(AdminReply { note: snapshots::move_away(&service, request).await?, ..AdminReply::default() })
+            }
             None => Err(Failure::unsupported_tool("this command").into()),
         }
     };
-    Ok(answer_in_time(EXECUTOR_LIMIT * 10, work).await?)
+    Ok(answer_in_time(if is_a_move { NO_LIMIT } else { EXECUTOR_LIMIT * 10 }, work).await?)
 }
 
 async fn sites(service: &Service) -> Result<AdminReply> {

@@ -9,6 +9,7 @@ mod placement;
 mod retention;
 mod sandboxes;
 mod sites;
+mod snapshots;
 mod store;
 mod sweep;
 mod tools;
@@ -28,6 +29,7 @@ use toolyard_proto::v1::{Empty, Fault, ToolCall};
 use tracing::Instrument;
 
 use crate::error::{Result, answer_in_time};
+use crate::snapshots::Shelf;
 use crate::store::Store;
 use crate::tools::orchestrations;
 use crate::waiters::Waiters;
@@ -40,7 +42,9 @@ impl Jobs {
     /// `pool` must be migrated.
     pub async fn start(settings: Arc<Settings>, bus: Bus, pool: PgPool) -> anyhow::Result<Self> {
         let store = Store::new(pool, settings.lease);
-        let service = Arc::new(Service { settings, bus, store, waiters: Waiters::default(), tasks: Tasks::default() });
+        let shelf = Shelf::open(&settings)?;
+        let service =
+            Arc::new(Service { settings, bus, store, shelf, waiters: Waiters::default(), tasks: Tasks::default() });
         let listener = service.clone();
         service
             .bus
@@ -85,6 +89,7 @@ impl Jobs {
         service.tasks.spawn_until_stopping(sweep::run(service.clone()));
         service.tasks.spawn_until_stopping(retention::run(service.clone()));
         service.tasks.spawn_until_stopping(sandboxes::keep_removing(service.clone()));
+        snapshots::start(&service).await?;
         Ok(Self(service))
     }
 
@@ -115,6 +120,8 @@ struct Service {
     settings: Arc<Settings>,
     bus: Bus,
     store: Store,
+    /// Absent if snapshots are turned off.
+    shelf: Option<Shelf>,
     waiters: Waiters,
     tasks: Tasks,
 }

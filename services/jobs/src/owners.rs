@@ -136,6 +136,7 @@ async fn erase(service: &Service, owner: OwnerId, name: &str, with_workspaces: b
     let pending = format!("{name} has jobs whose end is not confirmed. They end with their leases; repeat this then.");
     tokio::time::timeout(EXECUTOR_LIMIT, all_ended).await.map_err(|_| Failure::new(Code::WorkspaceBusy, pending))??;
     while store.delete_finished(owner, chrono::Utc::now() + chrono::Days::new(1)).await? > 0 {}
+    store.delete_snapshots(owner, None).await?;
     store.erase(owner, name).await?;
     Ok(notes)
 }

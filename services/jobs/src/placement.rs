@@ -73,7 +73,19 @@ impl Service {
         profile: Option<&str>,
         site: Option<&str>,
     ) -> Result<WorkspaceRow> {
-        let (owner, wanted) = (caller.id.parse()?, Wanted { caller, profile, site });
+        let (owner, (executor, profile)) = (caller.id.parse()?, self.choose_place(caller, profile, site).await?);
+        let new = NewWorkspace { owner, host_seat: false, name, profile: &profile, executor: &executor, job: None };
+        Ok(self.store.create_workspace(new).await?)
+    }
+
+    /// The executor and the profile for a new workspace.
+    pub async fn choose_place(
+        &self,
+        caller: &Principal,
+        profile: Option<&str>,
+        site: Option<&str>,
+    ) -> Result<(ExecutorRow, String)> {
+        let wanted = Wanted { caller, profile, site };
         let suits = |executor: &ExecutorRow| wanted.profile_at(executor).is_some() && !executor.draining;
         // Or a team that adds a VM worker would find some of its people in containers and others in VMs.
         let (usual, usual_profile) = self.settings.profiles().swap_remove(0);
@@ -92,16 +104,16 @@ impl Service {
         let Some(executor) = best else {
             return Err(wanted.why_not(&self.living_executors(|_| true).await?).into());
         };
-        let profile = wanted.profile_at(&executor).unwrap_or_default();
-        Ok(self
-            .store
-            .create_workspace(NewWorkspace { owner, host_seat: false, name, profile, executor: &executor, job: None })
-            .await?)
+        let profile = wanted.profile_at(&executor).unwrap_or_default().to_owned();
+        Ok((executor, profile))
     }
 
     /// Whether a tool of this scope may work in the workspace. A job's executor does not know who its caller was.
     pub async fn check_access(&self, caller: &Principal, workspace: &WorkspaceRow, scope: Scope) -> Result<()> {
         access::may_use(caller, &workspace.message(), scope)?;
+        if workspace.is_frozen && scope != Scope::Read {
+            return Err(access::frozen().into());
+        }
         let Err(refusal) = access::may_use_host(caller, scope) else { return Ok(()) };
         let facts = self.store.facts_of(workspace.executor).await?.unwrap_or_default();
         if facts.isolated_profiles.contains(&workspace.profile) { Ok(()) } else { Err(refusal.into()) }

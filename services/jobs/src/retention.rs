@@ -33,5 +33,6 @@ async fn pass(service: &Service) -> sqlx::Result<()> {
     while store.delete_receipts(service.settings.receipt_retention).await? > 0 {
         sleep(BETWEEN_STEPS).await;
     }
-    store.finish_maintenance(deleted).await
+    store.finish_maintenance(deleted).await?;
+    crate::snapshots::tidy(service).await
 }

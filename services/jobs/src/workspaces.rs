@@ -33,20 +33,22 @@ impl Service {
 
     /// False if its site is offline and `force` is set: the workspace is then forgotten, and its files stay there.
     pub async fn delete_workspace(&self, workspace: WorkspaceRow, force: bool) -> Result<bool> {
-        let (id, name) = (workspace.id, workspace.name.clone());
-        if name == DEFAULT_WORKSPACE {
+        if workspace.name == DEFAULT_WORKSPACE {
             return Err(Failure::invalid(
                 "The default workspace cannot be deleted. Remove its files with devbox_exec.",
             )
             .into());
         }
-        if let Some(count) = self.store.unfinished_by_workspace().await?.get(&id).filter(|_| !force) {
-            let advice = "devbox_job_list shows them. Wait, or set force to cancel them.";
-            return Err(
-                Failure::new(Code::WorkspaceBusy, format!("Unfinished jobs in {name:?}: {count}. {advice}")).into()
-            );
-        }
+        self.check_no_jobs(&workspace, force).await?;
         self.destroy_workspace(workspace, force).await
+    }
+
+    pub async fn check_no_jobs(&self, workspace: &WorkspaceRow, force: bool) -> Result<()> {
+        let Some(count) = self.store.unfinished_by_workspace().await?.remove(&workspace.id).filter(|_| !force) else {
+            return Ok(());
+        };
+        let (name, advice) = (&workspace.name, "devbox_job_list shows them. Wait, or set force to cancel them.");
+        Err(Failure::new(Code::WorkspaceBusy, format!("Unfinished jobs in {name:?}: {count}. {advice}")).into())
     }
 
     pub async fn destroy_workspace(&self, workspace: WorkspaceRow, force: bool) -> Result<bool> {

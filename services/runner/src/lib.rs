@@ -8,8 +8,10 @@ pub mod guest;
 pub mod pod;
 mod sandbox;
 mod service;
+mod snapshots;
 mod state_dir;
 mod sys;
+mod transfers;
 mod trees;
 mod tunnel;
 

@@ -14,7 +14,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status, Streaming};
-use toolyard_catalog::{Failure, Reply, Tool};
+use toolyard_catalog::{Failure, Reply, Tool, ToolId};
 use toolyard_proto::v1::runner_server::Runner;
 use toolyard_proto::v1::*;
 use toolyard_proto::{JobId, MAX_HELD_JOB_BYTES, TIMING_HEADER, unix_ms};
@@ -23,7 +23,8 @@ use crate::commands::Commands;
 use crate::gate::{self, Attachment, Gate};
 use crate::sandbox::Sandbox;
 use crate::state_dir::StateDir;
-use crate::{files, sys, trees, tunnel};
+use crate::transfers::Transfers;
+use crate::{files, snapshots, sys, trees, tunnel};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -34,6 +35,8 @@ pub struct Service {
     sandbox: Option<(Sandbox, TcpListener)>,
     gate: Mutex<Gate>,
     commands: Arc<Commands>,
+    transfers: Arc<Transfers>,
+    has_recovered: tokio::sync::OnceCell<()>,
     set_up: Mutex<Option<Shared<BoxFuture<'static, RunReply>>>>,
     /// Calls in progress, running commands, and pipes that a background process still holds.
     work: TaskTracker,
@@ -58,6 +61,8 @@ impl Service {
         let proxy = sandbox.as_ref().map(|sandbox| TcpListener::from_std(sandbox.proxy.try_clone()?)).transpose()?;
         Ok(Self {
             gate: Mutex::new(Gate::new(state.epoch())),
+            transfers: Transfers::new(state.path().to_owned()),
+            has_recovered: tokio::sync::OnceCell::new(),
             state: Arc::new(state),
             info,
             sandbox: sandbox.zip(proxy),
@@ -97,6 +102,14 @@ impl Service {
         }
         self.state.close();
         Ok(())
+    }
+
+    /// The runner before this one may have been lost in the middle of a restore.
+    async fn recover_files(&self, config: &RunnerConfig) {
+        let Ok(roots) = snapshots::Roots::of(config, self.state.path()) else { return };
+        if let Ok(Ok(clean_up)) = tokio::task::spawn_blocking(move || snapshots::recover(&roots)).await {
+            tokio::task::spawn_blocking(clean_up);
+        }
     }
 
     fn admit(&self, epoch: u64) -> Result<Arc<Attachment>, Status> {
@@ -147,6 +160,7 @@ impl Runner for Service {
             sandbox.complete(&mut config, self.state.path());
         }
         let (shell, user) = (config.shell.clone(), config.base_env.get("USER").cloned().unwrap_or_default());
+        self.has_recovered.get_or_init(|| self.recover_files(&config)).await;
         self.gate.lock().attach(epoch, config)?;
         self.state.set_epoch(epoch)?;
         let (ended_by_sleep, is_set_up) = (self.state.take_ended_by_sleep(), self.state.is_set_up());
@@ -159,7 +173,11 @@ impl Runner for Service {
         let (followed, mut room) = (HashSet::<String>::from_iter(followed), MAX_HELD_JOB_BYTES);
         let jobs = self.commands.jobs().into_iter().filter(|job| !followed.contains(&job.id));
         let fits = |job: &HeldJob| room.checked_sub(job.encoded_len() + 4).map(|left| room = left).is_some();
-        Ok(Response::new(HeldJobs { jobs: jobs.filter(fits).map(|job| job.encode_to_vec().into()).collect() }))
+        let jobs = jobs.filter(fits).map(|job| job.encode_to_vec().into()).collect();
+        Ok(Response::new(HeldJobs {
+            jobs,
+            terminals: self.commands.terminals.running().try_into().unwrap_or(u32::MAX),
+        }))
     }
 
     async fn call(&self, request: Request<ToolCall>) -> Answer<ToolResult> {
@@ -171,7 +189,10 @@ impl Runner for Service {
                 if !tool.is_read_only() {
                     self.gate.lock().first_time(&call.id, call.deadline_unix_ms)?;
                 }
-                files::call(tool.id, call, attachment).await
+                match tool.id {
+                    ToolId::Terminal => Box::pin(self.commands.terminals.call(&call, &attachment)).await,
+                    _ => files::call(tool.id, call, attachment).await,
+                }
             }
             None => Err(Failure::unsupported_tool(&call.tool)),
         };
@@ -292,6 +313,17 @@ impl Runner for Service {
         let script = input.message().await?.and_then(|first| first.script).unwrap_or_default();
         let (attachment, awaited) = (self.admit(script.epoch)?, self.awaited.token());
         Ok(Response::new(self.commands.pipe(script, input, attachment).inspect(move |_| _ = &awaited).boxed()))
+    }
+
+    type TransferStream = BoxStream<'static, Result<TransferPiece, Status>>;
+
+    async fn transfer(&self, request: Request<Streaming<TransferPiece>>) -> Answer<Self::TransferStream> {
+        let mut input = request.into_inner();
+        let Transfer { epoch, kind } = input.message().await?.and_then(|first| first.transfer).unwrap_or_default();
+        let (attachment, awaited) = (self.admit(epoch)?, self.awaited.token());
+        let kind = kind.ok_or_else(|| Status::unimplemented("an unknown kind of transfer"))?;
+        let pieces = self.transfers.start(kind, input, attachment.config.clone(), &self.work);
+        Ok(Response::new(pieces.inspect(move |_| _ = &awaited).boxed()))
     }
 
     type GetTreeStream = BoxStream<'static, Result<TreeDownload, Status>>;

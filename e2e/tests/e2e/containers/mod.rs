@@ -6,4 +6,5 @@ pub mod forge;
 mod languages;
 mod lifecycle;
 mod sites;
+mod snapshots;
 mod team;

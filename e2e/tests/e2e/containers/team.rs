@@ -87,7 +87,8 @@ async fn a_github_app_links_an_account_in_a_browser_and_its_token_is_renewed_onc
     let (forge, team) = start("").await;
     let (ann, link) = (team.connect("ann", "").await, format!("{}/github", team.base));
     let screenshot = std::env::var("TOOLYARD_E2E_SCREENSHOT").unwrap_or_default();
-    let mut browser = team.fleet.folder.program("github-page.ts", &["/usr/bin/chromium", &link, "ann", &screenshot]);
+    let mut browser =
+        team.fleet.folder.program("github-page.ts", &[&toolyard_e2e::chromium(), &link, "ann", &screenshot]);
     assert!(browser.exit().await.success());
     // While GitHub renews nothing, the token that is still good goes on serving.
     std::fs::write(forge.files.join("outage"), "").unwrap();

@@ -2,6 +2,7 @@
 
 mod code;
 mod environment;
+mod files;
 mod models;
 mod protocol;
 mod refusals;
@@ -10,6 +11,7 @@ mod retention;
 mod scheduling;
 mod separate;
 mod sites;
+mod snapshots;
 mod starting;
 mod stdio;
 mod telemetry;

@@ -107,12 +107,16 @@ async fn toolsets_decide_what_is_listed_but_not_what_may_be_called() {
     let (default, aliases) = (listed("/mcp").await, listed("/mcp/windows-aliases").await);
     assert!(aliases.contains(&"windows_host_exec".to_owned()));
     let mut all = listed("/mcp/all").await;
-    // No worker here has sandboxes.
-    let unlisted = [listed("/mcp/delegate").await, vec!["execute_sandboxed_code".to_owned()]].concat();
-    assert_eq!(all.extract_if(.., |name| unlisted.contains(name)).count(), 5);
+    // No worker here has sandboxes or a display.
+    let unlisted =
+        [listed("/mcp/delegate").await, listed("/mcp/desktop").await, vec!["execute_sandboxed_code".to_owned()]]
+            .concat();
+    assert_eq!(all.extract_if(.., |name| unlisted.contains(name)).count(), 10);
     assert_eq!([default, aliases].concat(), all);
     let core = listed("/mcp/core").await;
     assert!(core.contains(&"devbox_edit_file".to_owned()) && !core.contains(&"host_exec".to_owned()));
+    let size = client.rpc("/mcp/core", "tools/list", json!({})).await.to_string().len();
+    assert!(core.len() == 18 && size <= 16_000, "{} tools in {size} bytes", core.len());
     assert!(
         client.rpc("/mcp/everything", "tools/list", json!({})).await["error"]["message"]
             .as_str()
@@ -197,4 +201,22 @@ async fn a_cancel_notice_at_another_replica_ends_only_that_clients_request() {
     };
     let (cancelled, spared, ()) = tokio::join!(call(&first, "first"), call(&second, "second"), cancel);
     assert_eq!((&cancelled["error"]["code"], &spared["result"]["isError"]), (&json!(-32800), &json!(false)));
+}
+
+#[tokio::test]
+async fn each_example_gives_what_it_says() {
+    let server = Server::configured(
+        "code.sandbox = { backend = 'host', network = 'open' }\nlanguages.python.run = 'python3 main.py'",
+        &[],
+    )
+    .await;
+    let examples = std::fs::read_to_string(toolyard_e2e::repository().join("e2e/clients/examples.json")).unwrap();
+    let mut job = String::new();
+    for example in serde_json::from_str::<Vec<serde_json::Value>>(&examples).unwrap() {
+        let arguments = example["arguments"].to_string().replace("$DIR", "here").replace("$JOB", &job);
+        let answer =
+            server.client.call(example["tool"].as_str().unwrap(), serde_json::from_str(&arguments).unwrap()).await;
+        assert_eq!(answer.code(), example["error"].as_str().unwrap_or_default(), "{example}: {}", answer.text);
+        job = answer.data()["job_id"].as_str().map_or(job, String::from);
+    }
 }

@@ -50,10 +50,14 @@ const TOOLS: &[(&str, Names, &str)] = &[
         Names::Workspace,
         "devbox_exec devbox_exec_readonly devbox_run_program devbox_exec_start devbox_run_program_start devbox_job_submit
          devbox_write_file devbox_edit_file devbox_write_large_file devbox_write_file_atomic delegate_task run_checks
-         cleanup_delegation",
+         cleanup_delegation devbox_terminal devbox_share",
     ),
     (ADMIN, Names::Workspace, "devbox_start devbox_stop devbox_restart devbox_recreate"),
     (HOST_READ, Names::OwnThings, "host_status windows_host_status"),
+    (HOST_READ, Names::OwnThings, "host_capture_display host_capture_window host_capture_program host_computer_windows"),
+    (HOST_READ, Names::OwnThings, "windows_host_capture_display windows_host_capture_program"),
+    (HOST_EXEC, Names::OwnThings, "host_computer_use windows_host_write_large_file"),
+    (HOST_READ, Names::OwnThings, "windows_host_read_large_file windows_host_inspect_file"),
     (HOST_EXEC, Names::OwnThings, "host_exec host_run_program windows_host_exec windows_host_run_program"),
 ];
 
@@ -204,7 +208,7 @@ async fn no_tool_reaches_another_persons_workspace_job_or_checkpoint() {
             Names::WorkspaceItself => {
                 let act =
                     |action| json!({ "action": action, "name": "private", "with": "bob@example.com", "force": true });
-                (["delete", "share", "unshare"].map(act).into(), "WORKSPACE_NOT_FOUND")
+                (["delete", "share", "unshare", "snapshot", "restore"].map(act).into(), "WORKSPACE_NOT_FOUND")
             }
             Names::Job => (vec![with(json!({ "job_id": job }))], "JOB_NOT_FOUND"),
             Names::OwnThings | Names::Seat => (Vec::new(), ""),
@@ -267,6 +271,8 @@ async fn a_task_is_its_owners_and_needs_the_scopes_of_the_job_tools() {
     assert_has!(ask(&ann, "tasks/get", id, json!({ "taskId": id })).await.1["result"], { "status": "working" });
 }
 
+const LINKS: &str = "/share/{*link}";
+
 /// Each route's methods, and the status of a bare request with no token and with one. A bearer token, whatever its scope
 /// or owner, opens only MCP.
 const ROUTES: &[(&str, &str, u16, u16)] = &[
@@ -291,6 +297,9 @@ const ROUTES: &[(&str, &str, u16, u16)] = &[
     ("GET", "/github", 303, 303),
     ("GET", "/github/callback", 400, 400),
     ("POST", "/github", 400, 400),
+    ("GET", LINKS, 404, 404),
+    ("PUT", LINKS, 404, 404),
+    ("POST", LINKS, 404, 404),
 ];
 
 #[tokio::test]
@@ -319,7 +328,8 @@ async fn every_route_has_a_rule_and_a_token_opens_only_mcp() {
         tokens.push(team.connect("ann", scope).await.token);
     }
     for (method, pattern, without, with) in ruled() {
-        let path = pattern.replace("{toolset}", "core").replace("{*endpoint}", "mcp/core");
+        let path =
+            pattern.replace("{toolset}", "core").replace("{*endpoint}", "mcp/core").replace("{*link}", &"0".repeat(48));
         let request = |client: &Client, method: &str| {
             let request = client.bare(method.parse::<Method>().unwrap(), &path);
             if method == "POST" {
@@ -343,7 +353,11 @@ async fn every_route_has_a_rule_and_a_token_opens_only_mcp() {
             403,
             "{path}"
         );
-        assert_eq!(request(&team.front, "PUT").send().await.unwrap().status(), 405, "{path}");
+        assert_eq!(
+            request(&team.front, "PUT").send().await.unwrap().status(),
+            if pattern == LINKS { 404 } else { 405 },
+            "{path}"
+        );
         let is_oauth = page.split_once("## OAuth").unwrap().1.contains(&format!("`{pattern}`"));
         assert_eq!(
             request(&without_oauth, method).send().await.unwrap().status(),

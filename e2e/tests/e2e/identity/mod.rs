@@ -6,6 +6,7 @@ mod cloudflare;
 mod floods;
 mod grants;
 mod leaving;
+mod links;
 mod matrix;
 mod providers;
 pub mod rig;

@@ -55,11 +55,9 @@ async fn a_person_clicks_through_in_chromium_and_sees_the_clients_name_as_text()
     let team = Team::start(TRUSTED_MEMBERS, &[]).await;
     let (folder, name) = (&team.fleet.folder, "<img src=x onerror=alert(1)> &amp; \"Co\"</bdi><script>");
     let mut sdk = folder.program("sign-in.ts", &["2", &team.front.url("/mcp"), name]);
-    let path = std::env::var_os("PATH").unwrap();
-    let chromium = std::env::split_paths(&path).map(|folder| folder.join("chromium")).find(|path| path.is_file());
-    let (chromium, url) = (chromium.expect("chromium is not on PATH"), page_for(&mut sdk, "OPEN ").await);
+    let (chromium, url) = (toolyard_e2e::chromium(), page_for(&mut sdk, "OPEN ").await);
     let screenshot = std::env::var("TOOLYARD_E2E_SCREENSHOT").unwrap_or_default();
-    let mut browser = folder.program("browser.ts", &[chromium.to_str().unwrap(), &url, "ann", name, &screenshot]);
+    let mut browser = folder.program("browser.ts", &[&chromium, &url, "ann", name, &screenshot]);
     assert!(browser.exit().await.success());
     assert!(sdk.exit().await.success());
 }

@@ -33,3 +33,13 @@ async fn a_stray_process_does_not_keep_it_awake_and_the_waking_call_names_it() {
     assert!(waking.summary().contains("\"sleep 987\""), "{}", waking.summary());
     assert!(!client.exec("true").await.summary().contains("sleep 987"));
 }
+
+#[tokio::test]
+async fn an_open_terminal_keeps_it_awake() {
+    let server = with_profile("sleep_after = '2s'").await;
+    let client = &server.client;
+    let opened = client.terminal("open", json!({ "command": "sleep 8; echo kept > k", "timeout_seconds": 0 })).await;
+    assert_has!(opened.data(), { "running": true });
+    client.await_sleep().await;
+    assert_eq!(client.sh("cat k").await, "kept\n");
+}

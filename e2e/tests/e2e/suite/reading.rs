@@ -116,3 +116,19 @@ async fn a_wait_sees_a_file_grow_settle_and_go() {
     let gone = client.ok("devbox_wait_for_file", json!({ "path": "growing", "should_exist": false })).await;
     assert_has!(gone.data(), { "conditionMet": true, "exists": false });
 }
+
+#[tokio::test]
+async fn a_png_or_a_jpeg_is_returned_as_an_image_whatever_its_name() {
+    let server = Server::for_suite(&[]).await;
+    let client = &server.client;
+    let read = async |path| client.call("devbox_read_file", json!({ "path": path })).await;
+    client
+        .sh(r"{ printf '\211PNG\r\n\032\n'; seq 50000; } > plot; printf '\377\330\377\340' > p.txt; echo text > t.png")
+        .await;
+    assert_eq!(read("plot").await.image, Some(("image/png".to_owned(), client.bytes("plot").await)));
+    assert_eq!(read("p.txt").await.image.unwrap().0, "image/jpeg");
+    let text = read("t.png").await;
+    assert!(text.image.is_none() && text.stdout() == "text\n");
+    client.sh("truncate -s 3750001 plot").await;
+    read("plot").await.failed("LIMIT_EXCEEDED", &["3750000", "devbox_share"]);
+}

@@ -220,3 +220,22 @@ pub struct WaitForFile {
 fn a_minute() -> f64 {
     60.0
 }
+
+/// A file tool's arguments, for a host.
+#[derive(Deserialize, JsonSchema)]
+pub struct OnHost<Tool> {
+    #[serde(flatten)]
+    pub tool: Tool,
+    /// Where a relative path starts. Default: the host's default folder.
+    pub working_dir: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct InspectFile {
+    #[schemars(length(min = 1))]
+    pub path: String,
+    /// How much of its start to examine.
+    #[serde(default = "count::<262_144>")]
+    #[schemars(range(min = 1, max = 4_000_000), extend("x-limit" = "transfer"))]
+    pub max_bytes: usize,
+}

@@ -5,7 +5,9 @@
 //! lowers the maximum, and `x-keep-empty` marks an optional string whose empty value means something.
 
 mod commands;
+mod desktop;
 mod files;
+mod interactive;
 mod jobs;
 mod repos;
 mod web;
@@ -14,7 +16,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use self::commands::*;
+pub use self::desktop::*;
 pub use self::files::*;
+pub use self::interactive::*;
 pub use self::jobs::*;
 pub use self::repos::*;
 pub use self::web::*;
@@ -25,12 +29,16 @@ const MAX_OFFSET: u64 = 9_007_199_254_740_991;
 const NAME: &str = "^[a-z0-9_-]+$";
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
 pub enum WorkspaceAction {
     Create,
     Delete,
     Share,
     Unshare,
+    Snapshot,
+    Restore,
+    Fork,
+    DeleteSnapshot,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
@@ -58,6 +66,11 @@ pub struct ManageWorkspace {
     pub with: Option<String>,
     /// For share: write also allows commands. Default: read.
     pub access: Option<Sharing>,
+    /// An id. Default for restore: the newest.
+    #[schemars(length(max = 100))]
+    pub snapshot: Option<String>,
+    /// For fork: the workspace to copy into name.
+    pub from: Option<String>,
     #[serde(flatten)]
     pub forcible: Forcible,
 }

@@ -137,6 +137,15 @@ settings! {
         /// if need be.
         "TOOLYARD_URL" = "" => server_url: Option<Url> = optional(http_url);
     }
+    "Links" {
+        /// Where ports are previewed, such as `https://*.preview.example.net`, with every such name leading to the
+        /// gateway. Unset: `*.localhost`, or with a `PUBLIC_BASE_URL` a sandboxed path under that.
+        "TOOLYARD_PREVIEW_URL" = "" => preview_url: Option<Url> = optional(wildcard_url);
+        /// The longest that a link of `devbox_share` lasts. `0` turns links off.
+        "TOOLYARD_LINK_MAX_AGE" = "7d" => link_max_age: Duration = span(0..=7 * DAY);
+        /// The most that an upload link takes.
+        "TOOLYARD_MAX_UPLOAD" = "10gb" => max_upload: u64 = any_size;
+    }
     "Sign-in" {
         /// `token` (a bearer token), `oidc`, `cloudflare-access`, or one of the two that let anyone in: `demo-oauth`
         /// and `none`.
@@ -264,6 +273,20 @@ settings! {
         "TOOLYARD_LOG_RESERVE" = "32mb" => log_reserve: u64 = size(0..=1 << 40);
         /// How long the tool versions in `devbox_status` are kept.
         "DEVBOX_VERSION_CACHE_MS" = "600000" => version_cache: Duration = millis(1000..=DAY_MS);
+    }
+    "Desktop" {
+        /// The X11 display that the worker captures and controls, such as `:0`.
+        "DISPLAY" = "" => display: Option<String> = optional(text);
+        /// With this set, the whole display is captured by `grim`, `gnome-screenshot` or `spectacle`.
+        "WAYLAND_DISPLAY" = "" => wayland_display: Option<String> = optional(text);
+        /// With `false` the desktop can be captured, but not controlled.
+        "DEVBOX_COMPUTER_USE_X11" = "true" => computer_use: bool = flag;
+        /// How long one attempt at a capture may take.
+        "SCREEN_CAPTURE_ATTEMPT_TIMEOUT_MS" = "8000" => capture_timeout: Duration = millis(100..=60_000);
+        /// How often a capture that failed is tried again.
+        "SCREEN_CAPTURE_RETRIES" = "1" => capture_retries: u32 = number(0..=5);
+        /// How long a capture or an action waits for the one before it.
+        "SCREEN_CAPTURE_QUEUE_TIMEOUT_MS" = "5000" => capture_queue_timeout: Duration = millis(0..=60_000);
     }
     "Containers" {
         /// The engine's socket, as `unix:///path`. Unset: Docker's, or else Podman's, in their usual places.
@@ -405,6 +428,25 @@ settings! {
         /// the job service do not count.
         "TOOLYARD_LEASE_SECONDS" = "120" => lease: Duration = seconds(1..=86400);
     }
+    "Snapshots" {
+        /// A folder that every replica of the job service has, `s3://BUCKET/PREFIX`, or `off`. Unset: `snapshots` in
+        /// the data directory.
+        "TOOLYARD_SNAPSHOT_STORE" = "" => snapshot_store: Option<SnapshotStore> = optional(snapshot_store);
+        /// The URL of an S3 service other than Amazon's.
+        "TOOLYARD_S3_ENDPOINT" = "" => s3_endpoint: Option<Url> = optional(http_url);
+        /// Unset: `AWS_REGION`, or `us-east-1`.
+        "TOOLYARD_S3_REGION" = "" => s3_region: Option<String> = optional(text);
+        /// Unset: the `AWS_*` variables of the environment, or the machine's role.
+        "TOOLYARD_S3_ACCESS_KEY_ID" = "" => s3_key_id: Option<String> = optional(text);
+        /// That key's secret.
+        "TOOLYARD_S3_SECRET_ACCESS_KEY" = "" => s3_secret: Option<Secret> = optional(secret);
+        /// What one owner's snapshots may take in the store.
+        "TOOLYARD_SNAPSHOT_QUOTA" = "20gb" => snapshot_quota: u64 = any_size;
+        /// How many snapshots an owner may have.
+        "TOOLYARD_MAX_SNAPSHOTS" = "50" => max_snapshots: u32 = number(1..=1000);
+        /// A snapshot is deleted after this long.
+        "TOOLYARD_SNAPSHOT_RETENTION" = "30d" => snapshot_retention: Duration = span(1..=36_500 * DAY);
+    }
     "Retention (for each owner)" {
         /// A finished job and its log are deleted after this long.
         "MCP_JOB_RETENTION_HOURS" = "720" => job_retention: Duration = hours(1..=876_000);
@@ -438,6 +480,7 @@ pub(super) const FROM_FILES: &[&str] = &[
     "TOOLYARD_BRIDGE_TOKEN",
     "TOOLYARD_GITHUB_CLIENT_SECRET",
     "TOOLYARD_OIDC_CLIENT_SECRET",
+    "TOOLYARD_S3_SECRET_ACCESS_KEY",
     "TOOLYARD_SECRET_KEY",
     "TOOLYARD_TOKEN",
 ];
@@ -447,7 +490,6 @@ pub(super) const WITHOUT_EFFECT: &[&str] = &[
     "ALLOW_WINDOWS_HOST_EXEC_UAC",
     "DEVBOX_AUTO_START",
     "DEVBOX_COMPUTER_USE_PIPE",
-    "DEVBOX_COMPUTER_USE_X11",
     "DEVBOX_CONTAINER_NAME",
     "DEVBOX_PROJECT_ROOT",
     "DEVBOX_RETIRED_CONTAINER_GRACE_MS",
@@ -468,7 +510,4 @@ pub(super) const WITHOUT_EFFECT: &[&str] = &[
     "OAUTH_STATE_FILE_PATH",
     "POWERSHELL_EXE",
     "POWERSHELL_FALLBACK_EXE",
-    "SCREEN_CAPTURE_ATTEMPT_TIMEOUT_MS",
-    "SCREEN_CAPTURE_QUEUE_TIMEOUT_MS",
-    "SCREEN_CAPTURE_RETRIES",
 ];

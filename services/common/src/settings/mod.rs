@@ -28,7 +28,7 @@ pub use self::declared::Settings;
 use self::declared::{DECLARED, FROM_FILES, OLDER_NAMES, WITHOUT_EFFECT};
 pub use self::delegation::{Delegation, Harness, HarnessOutput, Model, Provider};
 pub use self::network::{Allowed, Network, host_and_port};
-pub use self::parse::span;
+pub use self::parse::{SnapshotStore, span};
 pub use self::pod::Pod;
 pub use self::profile::{Backend, Profile};
 pub use self::reference::reference_page;

@@ -262,3 +262,31 @@ pub fn contact(text: &str) -> Parsed<String> {
     let address = toolyard_proto::email_address(text).filter(|_| text.bytes().all(|byte| byte.is_ascii_graphic()));
     address.ok_or_else(|| "an e-mail address in ASCII".to_owned())
 }
+
+/// Returned without its `*.`.
+pub fn wildcard_url(text: &str) -> Parsed<Url> {
+    let parent = text.split_once("://*.").and_then(|(scheme, rest)| http_url(&format!("{scheme}://{rest}")).ok());
+    let parent = parent.filter(|url| url.domain().is_some_and(|name| !name.contains('*')) && url.path() == "/");
+    parent.ok_or_else(|| "a URL with a wildcard and no path, such as https://*.preview.example.net".to_owned())
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum SnapshotStore {
+    Off,
+    Folder(PathBuf),
+    S3 { bucket: String, prefix: String },
+}
+
+pub fn snapshot_store(text: &str) -> Parsed<SnapshotStore> {
+    let expected = || "a folder, s3://BUCKET/PREFIX or off".to_owned();
+    match text.split_once("://") {
+        None if flag(text) == Ok(false) => Ok(SnapshotStore::Off),
+        None => path(text).map(SnapshotStore::Folder),
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("s3") => {
+            let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+            let bucket = host_name(bucket).ok().filter(|bucket| !bucket.is_empty()).ok_or_else(expected)?;
+            Ok(SnapshotStore::S3 { bucket, prefix: prefix.trim_matches('/').to_owned() })
+        }
+        Some(_) => Err(expected()),
+    }
+}

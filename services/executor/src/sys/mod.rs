@@ -149,3 +149,28 @@ pub fn disk_space(path: &Path) -> io::Result<(u64, u64)> {
     let disk = nix::sys::statvfs::statvfs(path)?;
     Ok((disk.blocks_available() * disk.fragment_size(), disk.blocks() * disk.fragment_size()))
 }
+
+pub struct ProcessFacts {
+    pub pid: u32,
+    pub parent: u32,
+    pub name: String,
+    /// Tells it from a later one with the same id.
+    pub started: u64,
+}
+
+pub fn process_facts(pid: u32) -> Option<ProcessFacts> {
+    let stat = String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
+    let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
+    let field = |index| fields.split(' ').nth(index);
+    Some(ProcessFacts {
+        pid,
+        parent: field(1)?.parse().ok()?,
+        name: name.to_owned(),
+        started: field(19)?.parse().ok()?,
+    })
+}
+
+pub fn all_processes() -> Vec<ProcessFacts> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| process_facts(entry.file_name().to_str()?.parse().ok()?)).collect()
+}

@@ -128,6 +128,10 @@ impl Workspace {
         self.latest.read().1.name.clone()
     }
 
+    pub fn is_frozen(&self) -> bool {
+        self.latest.read().1.is_frozen
+    }
+
     pub fn has_unreported_storage(&self) -> bool {
         self.has_run.load(Ordering::Relaxed) && !self.latest.read().1.has_storage
     }

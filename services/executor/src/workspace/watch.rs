@@ -8,7 +8,7 @@ use std::time::Duration;
 use prost::Message;
 use tokio_util::sync::CancellationToken;
 use toolyard_proto::MAX_HELD_JOB_BYTES;
-use toolyard_proto::v1::{HeldJob, SurveyRequest};
+use toolyard_proto::v1::{HeldJob, HeldJobs, SurveyRequest};
 
 use super::{Dock, Workspace};
 use crate::Worker;
@@ -86,7 +86,10 @@ async fn survey(workspace: &Workspace, dock: &Dock, link: &Link) -> Option<Vec<H
         .count();
     let (mut client, epoch) = (link.client_for(MAX_HELD_JOB_BYTES as u64), workspace.hold.epoch);
     let answer = workspace.unless_hung(&dock.purpose, client.survey(SurveyRequest { epoch, followed })).await?;
-    let jobs = answer.map_err(|status| workspace.setback(link, &status)).ok()?.into_inner().jobs;
+    let HeldJobs { jobs, terminals } = answer.map_err(|status| workspace.setback(link, &status)).ok()?.into_inner();
+    if terminals > 0 {
+        workspace.activity.touch();
+    }
     let jobs = jobs.into_iter().take(MAX_FOUND_JOBS.saturating_sub(unlisted));
     Some(jobs.filter_map(|job| HeldJob::decode(job).ok()).collect())
 }

@@ -6,7 +6,7 @@ pub use toolyard_common::secrets::hide as text;
 use toolyard_common::secrets::{HIDDEN, names_one};
 
 /// Arguments that carry data, not instructions. Only their size is kept.
-const CONTENTS: &[&str] = &["content", "content_base64", "input", "state", "edits"];
+const CONTENTS: &[&str] = &["content", "content_base64", "input", "state", "edits", "text", "keys", "sequence"];
 
 /// About how many characters of a call's arguments are kept.
 const BUDGET: usize = 8000;

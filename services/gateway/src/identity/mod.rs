@@ -212,6 +212,15 @@ impl Service {
         Ok((row, role))
     }
 
+    /// Someone who is not here, as they stand now and with no more than `scopes`. `None` if they may do nothing.
+    pub async fn on_behalf_of(&self, id: OwnerId, scopes: Scopes) -> Result<Option<Arc<Caller>>, Outage> {
+        if id == OwnerId::operator() {
+            return Ok(Some(self.identity.operator.clone()));
+        }
+        let row = self.store.principals(Some(&id.to_string())).await?.into_iter().find(|row| row.id == id);
+        Ok(row.and_then(|row| Some(Arc::new(Caller::new(&row, self.admit(&row).ok()?, scopes, Client::default())))))
+    }
+
     /// The principal's role, or why they have none.
     pub fn admit(&self, row: &PrincipalRow) -> Result<Grants, String> {
         if row.disabled_at.is_some() {

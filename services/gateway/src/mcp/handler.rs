@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rmcp::model::*;
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use tokio::time::{Instant, sleep};
-use toolyard_catalog::{Envelope, Route, Toolset, code_result, command, repos_result};
+use toolyard_catalog::{Envelope, Route, Toolset, code_result, command, image_type, repos_result};
 use toolyard_common::VERSION;
 use toolyard_common::telemetry::traces::Span;
 use toolyard_proto::CallId;
@@ -73,10 +74,12 @@ impl ServerHandler for Handler {
         let toolsets = visit.toolset.as_ref().map_or(self.service.toolsets.as_slice(), std::slice::from_ref);
         let is_default_list = visit.toolset.is_none() && self.service.settings.toolsets.is_empty();
         let lists_code = !is_default_list || self.service.may_run_code().await;
+        let lists_desktop = !is_default_list || self.service.may_have_display().await;
         let lists_web = self.service.settings.research || toolsets.contains(&Toolset::All);
         let lists_delegation = !is_default_list || !self.service.settings.file.models.is_empty();
         let listed = self.service.catalog.definitions().iter().filter(|definition| {
             (lists_code || definition.tool.route != Route::Sandbox)
+                && (lists_desktop || !definition.tool.is_in(Toolset::Desktop))
                 && (lists_web || definition.tool.route != Route::Research)
                 && (lists_delegation || definition.tool.route != Route::Repos)
                 && visit.caller.scopes.covers(definition.tool.scope)
@@ -126,12 +129,16 @@ impl ServerHandler for Handler {
         {
             return Ok(CallToolResponse::Task(CreateTaskResult::new(task)));
         }
+        let image =
+            image_type(&reply.image).map(|kind| ContentBlock::image(BASE64_STANDARD.encode(&reply.image), kind));
         let envelope = match definition.tool.route {
             Route::Sandbox => code_result::envelope(reply),
             Route::Repos => repos_result::envelope(reply),
             _ => reply.into_envelope(definition.tool.is_compact()),
         };
-        Ok(tool_result(envelope).into())
+        let mut result = tool_result(envelope);
+        result.content.extend(image);
+        Ok(result.into())
     }
 
     async fn get_task(

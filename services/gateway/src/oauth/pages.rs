@@ -1,4 +1,4 @@
-//! The pages that a person sees while signing in. They have no script, and load nothing.
+//! The pages that a person sees. They load nothing, and only the one for uploads has a script.
 
 use std::sync::LazyLock;
 
@@ -47,6 +47,14 @@ pub fn page(status: StatusCode, title: &str, content: &Markup) -> Response {
         (header::REFERRER_POLICY, "same-origin"),
     ];
     (status, headers, Html(page.into_string())).into_response()
+}
+
+/// The script may call this server, and no other.
+pub fn page_with_script(title: &str, content: &Markup, script: &'static str) -> Response {
+    let page = page(StatusCode::OK, title, &html! { (content) script { (PreEscaped(script)) } });
+    let policy =
+        format!("{}; script-src 'sha256-{}'; connect-src 'self'", *POLICY, BASE64_STANDARD.encode(hash(script)));
+    ([(header::CONTENT_SECURITY_POLICY, policy)], page).into_response()
 }
 
 pub struct Consent<'a> {

@@ -4,6 +4,7 @@ mod audit;
 mod clients;
 mod credentials;
 mod grants;
+mod links;
 mod principals;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use tokio::sync::Semaphore;
 pub use self::audit::AuditCursor;
 pub use self::credentials::CredentialRow;
 pub use self::grants::{Credential, NewGrant, NewTokens, SecretKind};
+pub use self::links::{Link, LinkKind};
 pub use self::principals::{PrincipalKind, PrincipalRow};
 
 /// A database that hangs must not hang the callers, and clients give OAuth endpoints 10 s.
@@ -80,6 +82,7 @@ impl Store {
         let statements = [
             "DELETE FROM grants WHERE expires_at < now() - interval '1 day'",
             "DELETE FROM secrets WHERE expires_at < now() - interval '1 day'",
+            "DELETE FROM links WHERE expires_at < now() - interval '1 day'",
             "DELETE FROM spent_assertions WHERE expires_at < now()",
             "DELETE FROM signing_keys WHERE retired_at < now() - interval '1 hour'",
             "DELETE FROM clients WHERE fetched_at IS NOT NULL AND used_at < now() - interval '30 days'

@@ -26,7 +26,7 @@ pub use self::routes::reference_page;
 use crate::audit::{Entry, Kind};
 use crate::identity::ASSERTION;
 use crate::mcp::Endpoint;
-use crate::{Service, oauth};
+use crate::{Service, links, oauth};
 
 /// JSON-RPC's range for errors of the server's own, which Devbox uses for refusals by HTTP.
 pub const REFUSED: i32 = -32000;
@@ -74,15 +74,21 @@ async fn every_request(
     let address = forwarded(&service.settings, request.headers()).unwrap_or(peer.ip()).to_canonical();
     request.extensions_mut().insert(Address(address));
     let (method, uri) = (request.method().clone(), request.uri().clone());
-    let mut response = origins::check(&service.settings, peer, request, next).await;
+    let preview = links::secret_in_host(&service, request.headers());
+    let mut response = match &preview {
+        Some(secret) => Box::pin(links::by_name(&service, secret, address, request)).await,
+        None => origins::check(&service.settings, peer, request, next).await,
+    };
     if let Some(Refusal { outcome, cause, who, client }) = response.extensions_mut().remove() {
-        let mut entry = Entry::new(Kind::Refusal, &format!("{method} {}", uri.path()), &outcome).at_address(address);
+        // A link's path has its secret, or nearly.
+        let path = if preview.is_some() || uri.path().starts_with(links::PATH) { links::PATH } else { uri.path() };
+        let mut entry = Entry::new(Kind::Refusal, &format!("{method} {path}"), &outcome).at_address(address);
         entry.client = client;
         let entry = entry.because(&cause);
         service.audit.record_cheap_refusal(who.into_iter().fold(entry, Entry::of));
         crate::metrics::count_refusal(response.status());
     }
-    if service.is_leaving.load(Ordering::Relaxed) {
+    if service.is_leaving.load(Ordering::Relaxed) && response.status() != StatusCode::SWITCHING_PROTOCOLS {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response

@@ -38,7 +38,9 @@ pub async fn check(settings: &Settings, peer: SocketAddr, request: Request, next
     let is_navigation = ["/authorize", "/login", CALLBACK_PATH, CONSENT_PATH].contains(&request.uri().path());
     let is_navigation = is_navigation
         || request.uri().path().starts_with(crate::credentials::page::PATH) && request.method() == Method::GET;
-    let Some(origin) = headers.get(header::ORIGIN).filter(|_| !is_navigation).cloned() else {
+    // A link's secret is all that opens it, and a preview's pages have no origin.
+    let is_a_link = request.uri().path().starts_with(crate::links::PATH);
+    let Some(origin) = headers.get(header::ORIGIN).filter(|_| !is_navigation && !is_a_link).cloned() else {
         return next.run(request).await;
     };
     let bridged = if bridge_is_on(settings, peer, headers) { settings.bridge_origins.as_slice() } else { &[] };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::middleware::map_response;
 use axum::response::Response;
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, any, get, post};
 use http::{HeaderValue, header};
 
 use super::{App, default_toolsets, health, one_toolset, only_post, root};
@@ -68,6 +68,12 @@ fn table() -> Vec<Route> {
             "Where a person [links their GitHub account](credentials.md#github)",
         ),
         route("GET", &[page::CALLBACK_PATH], Page(get(page::callback)), "Where GitHub sends the browser back"),
+        route(
+            "GET, PUT, POST",
+            &["/share/{*link}"],
+            Page(any(crate::links::by_path)),
+            "A [link](links.md) to download or upload a file, or to a preview, which takes any method",
+        ),
         Route {
             paths: resource.into(),
             ..route("GET", &[], OAuth(get(metadata::resource)), "An MCP endpoint's metadata (RFC 9728)")

@@ -2,6 +2,7 @@
 //! are settled in `WHERE` clauses.
 
 mod checkpoints;
+mod copies;
 mod jobs;
 mod leases;
 mod logs;
@@ -9,6 +10,7 @@ mod orchestrations;
 mod owners;
 mod retention;
 mod sites;
+mod snapshots;
 mod submit;
 mod workspaces;
 
@@ -21,6 +23,7 @@ pub use self::jobs::{JobFilter, JobRow, Status};
 pub use self::leases::Holder;
 pub use self::logs::LogExtent;
 pub use self::sites::{ExecutorRow, SiteLoad};
+pub use self::snapshots::SnapshotRow;
 pub use self::submit::{Enqueued, NewJob, Receipt, Work};
 pub use self::workspaces::{NewWorkspace, WorkspaceRow};
 

@@ -20,6 +20,8 @@ pub struct WorkspaceRow {
     folder: String,
     has_storage: bool,
     job: Option<i64>,
+    is_copy: bool,
+    pub is_frozen: bool,
     cut_off: bool,
     pub owner_name: String,
     pub readers: Vec<String>,
@@ -38,7 +40,9 @@ macro_rules! select_workspaces {
     ($condition:literal) => {
         concat!(
             "SELECT id, owner, host_seat, name, profile, site, executor, epoch, description, last_used_at, report,
-                    folder, has_storage, job, cut_off, owner_name, readers, writers,
+                    folder, has_storage, job, is_copy, cut_off, owner_name, readers, writers,
+                 (frozen_by IS NOT NULL AND EXISTS (SELECT FROM jobs WHERE seq = frozen_by AND completed_at IS NULL))
+                     AS is_frozen,
                     greatest(extract(epoch FROM now() - last_used_at), 0)::bigint AS idle_seconds,
                     (SELECT draining FROM sites WHERE sites.id = site) AS draining,
                     (SELECT main_folder FROM sites WHERE sites.id = site) AS main_folder
@@ -62,7 +66,8 @@ impl WorkspaceRow {
             host_seat: self.host_seat,
             folder: self.folder.clone(),
             has_storage: self.has_storage,
-            is_a_jobs: self.job.is_some(),
+            is_a_jobs: self.job.is_some() && !self.is_copy,
+            is_frozen: self.is_frozen,
             is_cut_off: self.cut_off,
             readers: self.readers.clone(),
             writers: self.writers.clone(),
@@ -71,6 +76,11 @@ impl WorkspaceRow {
 
     pub fn placement(&self) -> Placement {
         Placement { site: self.site.to_string(), executor: self.executor.to_string(), workspace: Some(self.message()) }
+    }
+
+    /// No list shows it, and it goes when its job has ended.
+    pub fn is_hidden(&self) -> bool {
+        self.job.is_some()
     }
 
     /// What `caller` calls it.
@@ -93,6 +103,10 @@ impl Store {
     pub async fn workspace(&self, owner: OwnerId, host_seat: bool, name: &str) -> sqlx::Result<Option<WorkspaceRow>> {
         let sql = select_workspaces!("owner = $1 AND host_seat = $2 AND name = $3");
         sqlx::query_as(sql).bind(owner).bind(host_seat).bind(comparable(name)).fetch_optional(&self.pool).await
+    }
+
+    pub async fn workspace_by_id(&self, id: WorkspaceId) -> sqlx::Result<Option<WorkspaceRow>> {
+        sqlx::query_as(select_workspaces!("id = $1")).bind(id).fetch_optional(&self.pool).await
     }
 
     pub async fn workspace_at(&self, site: &SiteId, id: WorkspaceId) -> sqlx::Result<Option<WorkspaceRow>> {

@@ -7,6 +7,7 @@ pub mod orchestrations;
 mod record;
 mod result;
 mod sharing;
+pub mod snapshots;
 mod start;
 mod status;
 mod submission;
@@ -25,7 +26,7 @@ use crate::error::{Error, Result, answer_in_time};
 use crate::store::JobRow;
 
 /// The tools that wait put a limit on each of their steps instead.
-const NO_LIMIT: Duration = Duration::from_hours(24 * 365);
+pub const NO_LIMIT: Duration = Duration::from_hours(24 * 365);
 
 pub async fn call(service: &Service, call: &ToolCall) -> Reply {
     let tool = Tool::named(&call.tool).map(|tool| tool.id);
@@ -51,8 +52,8 @@ pub async fn call(service: &Service, call: &ToolCall) -> Reply {
         }
     };
     let wait = match tool {
-        Some(ToolId::JobStatus | ToolId::JobCancel | ToolId::Exec) => NO_LIMIT,
-        Some(ToolId::Workspace | ToolId::WorkspaceList) => crate::workspaces::EXECUTOR_LIMIT,
+        Some(ToolId::JobStatus | ToolId::JobCancel | ToolId::Exec | ToolId::Workspace) => NO_LIMIT,
+        Some(ToolId::WorkspaceList) => crate::workspaces::EXECUTOR_LIMIT,
         _ => Duration::ZERO,
     };
     answer_in_time(wait, work).await.unwrap_or_else(Reply::from)

@@ -10,10 +10,11 @@ use toolyard_proto::DEFAULT_WORKSPACE;
 use toolyard_proto::v1::{Principal, Repository, ToolCall, WorkspaceReport};
 
 use super::record::brief;
-use super::{listed, sharing};
+use super::{NO_LIMIT, listed, promptly, sharing, snapshots};
 use crate::Service;
-use crate::error::Result;
+use crate::error::{Result, answer_in_time};
 use crate::store::{JobFilter, WorkspaceRow};
+use crate::workspaces::EXECUTOR_LIMIT;
 
 const RECENT_JOBS: u64 = 3;
 
@@ -21,24 +22,50 @@ const RECENT_JOBS: u64 = 3;
 const LOOK_FOR: Duration = Duration::from_secs(10);
 
 pub async fn manage(service: &Service, call: &ToolCall) -> Result<Reply> {
-    let (owner, args): (_, ManageWorkspace) = (call.owner()?, arguments_of(call)?);
-    let (name, existing) = (&args.name, service.store.workspace(owner, false, &args.name).await?);
-    match (args.action, existing) {
-        (WorkspaceAction::Create, existing) => create(service, call.caller(), &args, existing).await,
+    let (args, began): (ManageWorkspace, _) = (arguments_of(call)?, std::time::Instant::now());
+    let task = match args.action {
+        WorkspaceAction::Snapshot => promptly(snapshots::take(service, call, &args)).await?,
+        WorkspaceAction::Restore => promptly(snapshots::restore(service, call, &args)).await?,
+        WorkspaceAction::Fork => promptly(snapshots::fork(service, call, &args)).await?,
+        WorkspaceAction::DeleteSnapshot => return promptly(snapshots::delete(service, call, &args)).await,
+        // Or a slip of the action would delete the workspace itself.
+        _ if args.snapshot.is_some() || args.from.is_some() => {
+            let message =
+                "Nothing was done: `snapshot` goes with restore, fork and delete_snapshot, and `from` with fork.";
+            return Err(Failure::invalid(message).into());
+        }
+        _ => return Ok(answer_in_time(EXECUTOR_LIMIT, change(service, call, &args)).await?),
+    };
+    snapshots::see_through(service, call.job_id()?, task, call.may_wait(NO_LIMIT).saturating_sub(began.elapsed())).await
+}
+
+async fn change(service: &Service, call: &ToolCall, args: &ManageWorkspace) -> Result<Reply> {
+    let (owner, name) = (call.owner()?, &args.name);
+    match (args.action, service.store.workspace(owner, false, name).await?) {
+        (WorkspaceAction::Create, existing) => create(service, call.caller(), args, existing).await,
         (WorkspaceAction::Share, None) if name == DEFAULT_WORKSPACE => {
-            sharing::change(service, call.caller(), &service.place_workspace(call.caller(), name).await?, &args).await
+            sharing::change(service, call.caller(), &service.place_workspace(call.caller(), name).await?, args).await
         }
         (_, None) => Err(service.no_such_workspace(owner, name).await?.into()),
-        (WorkspaceAction::Share | WorkspaceAction::Unshare, Some(workspace)) => {
-            sharing::change(service, call.caller(), &workspace, &args).await
-        }
         (WorkspaceAction::Delete, Some(workspace)) => {
             let files_deleted = service.delete_workspace(workspace, args.forcible.force).await?;
             let files = if files_deleted { " with its files" } else { ", but its site is offline and keeps the files" };
             let data = object! { "workspace": name, "deleted": true, "files_deleted": files_deleted };
             Ok(Reply::new(format!("Deleted the workspace {name:?}{files}."), data))
         }
+        (_, Some(workspace)) => sharing::change(service, call.caller(), &workspace, args).await,
     }
+}
+
+pub async fn check_room(service: &Service, caller: &Principal) -> Result<()> {
+    let limit = caller.max_workspaces.unwrap_or(service.settings.max_workspaces);
+    if service.store.named_workspaces(Some(caller.id.parse()?)).await?.len() < limit as usize {
+        return Ok(());
+    }
+    let setting =
+        if caller.max_workspaces.is_some() { "max_workspaces of your role" } else { "TOOLYARD_MAX_WORKSPACES" };
+    let message = format!("You have {limit} workspaces, the limit ({setting}). Delete one first.");
+    Err(Failure::new(Code::WorkspaceCapacity, message).into())
 }
 
 async fn create(
@@ -48,12 +75,9 @@ async fn create(
     existing: Option<WorkspaceRow>,
 ) -> Result<Reply> {
     let (name, profile, site) = (&args.name, args.profile.as_deref(), args.site.as_deref());
-    let (is_new, limit) = (existing.is_none(), caller.max_workspaces.unwrap_or(service.settings.max_workspaces));
-    if is_new && service.store.named_workspaces(Some(caller.id.parse()?)).await?.len() >= limit as usize {
-        let setting =
-            if caller.max_workspaces.is_some() { "max_workspaces of your role" } else { "TOOLYARD_MAX_WORKSPACES" };
-        let message = format!("You have {limit} workspaces, the limit ({setting}). Delete one first.");
-        return Err(Failure::new(Code::WorkspaceCapacity, message).into());
+    let is_new = existing.is_none();
+    if is_new {
+        check_room(service, caller).await?;
     }
     let mut workspace = match existing {
         Some(workspace) => workspace,
@@ -104,7 +128,7 @@ pub async fn list(service: &Service, call: &ToolCall) -> Result<Reply> {
     if workspaces.iter().any(|workspace| workspace["seen_now"] == false) {
         reply.note("Those with seen_now false could not be looked into, and are as they were last seen.");
     }
-    reply.data = object! { "workspaces": workspaces };
+    reply.data = object! { "workspaces": workspaces, "snapshots": snapshots::list(service, owner).await? };
     Ok(reply)
 }
 

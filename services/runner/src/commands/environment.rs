@@ -48,6 +48,8 @@ pub type Variables = BTreeMap<OsString, OsString>;
 
 pub struct Environment {
     pub variables: Variables,
+    /// In a terminal, where someone answers prompts.
+    pub attended: Variables,
     /// Why the login shell's variables are missing, if they are.
     pub problem: Option<String>,
     config: RunnerConfig,
@@ -83,9 +85,13 @@ impl LoginEnvironment {
             Ok(login) => (with_base_path(login, &base, config.sandbox.is_some()), None),
             Err(error) => (base, Some(format!("The login profile was not applied: {error:#}."))),
         };
+        let mut attended = variables.clone();
+        attended.insert("TERM".into(), "xterm-256color".into());
         variables.extend(UNATTENDED.iter().map(|(name, value)| (name.into(), value.into())));
-        variables.extend(config.extra_env.iter().map(|(name, value)| (name.into(), value.into())));
-        cached.insert(Arc::new(Environment { variables, problem, config: config.clone(), profiles })).clone()
+        for variables in [&mut variables, &mut attended] {
+            variables.extend(config.extra_env.iter().map(|(name, value)| (name.into(), value.into())));
+        }
+        cached.insert(Arc::new(Environment { variables, attended, problem, config: config.clone(), profiles })).clone()
     }
 }
 

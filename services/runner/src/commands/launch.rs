@@ -55,29 +55,10 @@ impl Launcher {
         variables: &Variables,
         has_input: bool,
     ) -> Result<Launched, Failure> {
-        let as_root = needs_root(spec);
-        if !as_root {
-            check_user(&spec.user, config)?;
-        }
-        let folder = Place::new(config, &spec.working_dir)?.folder()?;
-        let name = if spec.program.is_empty() { &config.shell } else { &spec.program };
-        let mut command = Command::new(find_program(name, variables, &folder)?);
-        if spec.program.is_empty() {
-            // `--` keeps a line that begins with a dash from being read as the shell's own options.
-            command.arg("-c").args(spec.shell_line.starts_with(['-', '+']).then_some("--")).arg(&spec.shell_line);
-        }
-        command.args(&spec.args).env_clear().envs(variables).env("PWD", &folder).current_dir(&folder);
+        let (mut command, as_root) = (prepare(spec, config, variables)?, needs_root(spec));
         command.stdin(if has_input { Stdio::piped() } else { Stdio::null() });
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        let not_started = |error: io::Error| {
-            let advice = match error.kind() {
-                io::ErrorKind::WouldBlock => {
-                    " The limit on processes is reached; devbox_restart with force ends them all."
-                }
-                _ => "",
-            };
-            Failure::new(Code::LaunchFailed, format!("Cannot start {name}: {error}.{advice}"))
-        };
+        let not_started = |error| not_started(spec, config, &error);
         if spec.read_only {
             command.env("TMPDIR", "/tmp").env("GIT_OPTIONAL_LOCKS", "0").env("PYTHONDONTWRITEBYTECODE", "1");
         }
@@ -108,6 +89,45 @@ impl Launcher {
         })?;
         Ok(Launched { started, confinement: Some(confinement), scratch: Some(scratch) })
     }
+
+    pub fn launch_in_terminal(
+        &self,
+        spec: &CommandSpec,
+        config: &RunnerConfig,
+        variables: &Variables,
+        (rows, cols): (u16, u16),
+    ) -> Result<(Started, sys::Pty), Failure> {
+        let mut command = prepare(spec, config, variables)?;
+        let pty = sys::Pty::open_for(&mut command, rows, cols);
+        let started = pty.and_then(|pty| Ok((self.processes.spawn_leader(&mut command, needs_root(spec))?, pty)));
+        started.map_err(|error| not_started(spec, config, &error))
+    }
+}
+
+fn prepare(spec: &CommandSpec, config: &RunnerConfig, variables: &Variables) -> Result<Command, Failure> {
+    if !needs_root(spec) {
+        check_user(&spec.user, config)?;
+    }
+    let folder = Place::new(config, &spec.working_dir)?.folder()?;
+    let mut command = Command::new(find_program(program(spec, config), variables, &folder)?);
+    if !spec.shell_line.is_empty() {
+        // `--` keeps a line that begins with a dash from being read as the shell's own options.
+        command.arg("-c").args(spec.shell_line.starts_with(['-', '+']).then_some("--")).arg(&spec.shell_line);
+    }
+    command.args(&spec.args).env_clear().envs(variables).env("PWD", &folder).current_dir(&folder);
+    Ok(command)
+}
+
+fn program<'a>(spec: &'a CommandSpec, config: &'a RunnerConfig) -> &'a str {
+    if spec.program.is_empty() { &config.shell } else { &spec.program }
+}
+
+fn not_started(spec: &CommandSpec, config: &RunnerConfig, error: &io::Error) -> Failure {
+    let advice = match error.kind() {
+        io::ErrorKind::WouldBlock => " The limit on processes is reached; devbox_restart with force ends them all.",
+        _ => "",
+    };
+    Failure::new(Code::LaunchFailed, format!("Cannot start {}: {error}.{advice}", program(spec, config)))
 }
 
 fn needs_root(spec: &CommandSpec) -> bool {

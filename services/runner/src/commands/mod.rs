@@ -7,6 +7,7 @@ mod log;
 mod pipe;
 mod processes;
 mod supervise;
+mod terminals;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -24,6 +25,7 @@ use toolyard_proto::v1::{CommandSpec, Ending, HeldJob, RunReply, RunRequest};
 use self::execution::Execution;
 use self::launch::Launcher;
 use self::processes::Processes;
+use self::terminals::Terminals;
 use crate::gate::Attachment;
 use crate::state_dir::StateDir;
 use crate::sys::{self, Kin, MemoryWatch};
@@ -37,6 +39,7 @@ pub struct Commands {
     records: PathBuf,
     launcher: Arc<Launcher>,
     executions: Mutex<HashMap<JobId, Arc<Execution>>>,
+    pub terminals: Terminals,
     work: TaskTracker,
 }
 
@@ -59,7 +62,8 @@ impl Commands {
             }
         }
         let launcher = Arc::new(Launcher::new(processes, state.scratch()));
-        Ok(Self { records, launcher, executions: Mutex::new(executions), work })
+        let terminals = Terminals::new(launcher.clone(), work.clone());
+        Ok(Self { records, launcher, executions: Mutex::new(executions), terminals, work })
     }
 
     /// Runs a foreground command until it ends or the call must be answered. `None` if the id is taken.
@@ -132,7 +136,7 @@ impl Commands {
     }
 
     pub fn any_is_running(&self) -> bool {
-        self.executions.lock().values().any(|execution| !execution.has_ended())
+        self.terminals.running() > 0 || self.executions.lock().values().any(|execution| !execution.has_ended())
     }
 
     pub fn forget(&self, id: &JobId) {

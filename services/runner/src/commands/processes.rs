@@ -60,6 +60,11 @@ impl Processes {
     }
 
     pub fn spawn(&self, command: &mut Command, as_root: bool) -> io::Result<Started> {
+        self.spawn_leader(sys::in_a_group_of_its_own(command), as_root)
+    }
+
+    /// For a command that is set to lead a process group.
+    pub fn spawn_leader(&self, command: &mut Command, as_root: bool) -> io::Result<Started> {
         // Locked throughout, so that the child cannot be reaped before it is awaited.
         let mut children = self.children.lock();
         children.started = children.started.wrapping_add(1);

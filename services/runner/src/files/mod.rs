@@ -1,6 +1,8 @@
 //! The file tools. They see the same paths as commands do, as the same user.
 
 mod edit;
+mod inspect;
+pub mod linked;
 mod list;
 mod place;
 mod read;
@@ -15,8 +17,9 @@ use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
-use toolyard_catalog::args::ReadFile;
+use toolyard_catalog::args::{OnHost, ReadFile};
 use toolyard_catalog::text::units;
 use toolyard_catalog::{Code, Failure, Reply, ToolId, arguments_of, output_report};
 use toolyard_proto::v1::{Keep, OutputShape, RunnerConfig, ShapedOutput, ToolCall};
@@ -51,6 +54,10 @@ pub async fn call(tool: ToolId, call: ToolCall, attachment: Arc<Attachment>) -> 
             ToolId::WriteLargeFile => write::write_large_file(&context, arguments_of(&call)?),
             ToolId::WriteFileAtomic => write::write_file_atomic(&context, arguments_of(&call)?),
             ToolId::EditFile => edit::edit_file(&context, arguments_of(&call)?),
+            ToolId::Share => linked::describe(&context, arguments_of(&call)?),
+            ToolId::HostInspectFile => on_host(&context, &call, inspect::inspect_file),
+            ToolId::HostReadLargeFile => on_host(&context, &call, read_bytes::read_large_file),
+            ToolId::HostWriteLargeFile => on_host(&context, &call, write::write_large_file),
             _ => Err(Failure::unsupported_tool(&call.tool)),
         }
     };
@@ -60,6 +67,17 @@ pub async fn call(tool: ToolId, call: ToolCall, attachment: Arc<Attachment>) -> 
     let panicked =
         |_| Err(Failure::new(Code::Internal, "The file tool failed unexpectedly. Check the file before you retry."));
     tokio::task::spawn_blocking(work).await.unwrap_or_else(panicked)
+}
+
+/// Runs a tool with `working_dir` in the place of the workspace's folder.
+fn on_host<Args: DeserializeOwned>(
+    context: &Context,
+    call: &ToolCall,
+    tool: fn(&Context, Args) -> Result<Reply, Failure>,
+) -> Result<Reply, Failure> {
+    let args: OnHost<Args> = arguments_of(call)?;
+    let root = context.place(&args.working_dir.unwrap_or_default())?.resolved();
+    tool(&Context { config: &RunnerConfig { root, ..context.config.clone() }, ..*context }, args.tool)
 }
 
 struct Context<'a> {

@@ -6,7 +6,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_json::{Value, json};
 use toolyard_catalog::args::{ReadFile, ReadFiles};
 use toolyard_catalog::text::unfinished_end;
-use toolyard_catalog::{Code, Failure, Reply, object};
+use toolyard_catalog::{Code, Failure, MAX_IMAGE_BYTES, Reply, image_type, object};
 
 use super::{Context, Place, as_command, plural};
 
@@ -73,6 +73,11 @@ pub(super) fn read_file(context: &Context, args: ReadFile) -> Result<Reply, Fail
     let max_bytes = args.max_bytes.min(usize::try_from(context.config.max_text_chars).unwrap_or(usize::MAX));
     let start_line = args.start_line.max(1);
     let read = excerpt(context, &place, start_line - 1, args.max_lines, max_bytes)?;
+    if read.not_utf8
+        && let Some(reply) = as_image(context, &place)?
+    {
+        return Ok(reply);
+    }
     let ends_within_a_line = !read.text.is_empty() && !read.text.ends_with('\n');
     let next_line = start_line + read.line_breaks;
     let end_line = next_line - u64::from(!ends_within_a_line);
@@ -105,6 +110,27 @@ pub(super) fn read_file(context: &Context, args: ReadFile) -> Result<Reply, Fail
         "next_line": read.more.then_some(next_line),
     };
     Ok(as_command(Reply { truncated: read.more, ..Reply::new(summary, data) }, read.text, &notices, max_bytes as u64))
+}
+
+/// `None` unless the file is a PNG or a JPEG.
+fn as_image(context: &Context, place: &Place) -> Result<Option<Reply>, Failure> {
+    let ((mut file, metadata), mut bytes) = (place.open()?, Vec::new());
+    let mut read = |count: usize, bytes: &mut Vec<u8>| {
+        file.by_ref().take(count as u64).read_to_end(bytes).map_err(|error| place.failure(error))
+    };
+    read(8, &mut bytes)?;
+    let Some(kind) = image_type(&bytes) else { return Ok(None) };
+    read(MAX_IMAGE_BYTES, &mut bytes)?;
+    if bytes.len() > MAX_IMAGE_BYTES {
+        let (shown, size) = (&place.shown, metadata.len());
+        let advice = "Scale a copy down with devbox_exec, or give the user a link with devbox_share.";
+        let message = format!("{shown} is an image of {size} bytes, and the limit is {MAX_IMAGE_BYTES}. {advice}");
+        return Err(Failure::new(Code::LimitExceeded, message));
+    }
+    let data = object! { "file_size": bytes.len(), "mime_type": kind, "start_line": null, "end_line": null, "next_line": null };
+    let reply =
+        Reply { image: bytes.into(), ..Reply::new(format!("{} is the image that follows.", place.shown), data) };
+    Ok(Some(as_command(reply, String::new(), &[], context.config.max_output_chars)))
 }
 
 pub(super) fn read_files(context: &Context, args: ReadFiles) -> Result<Reply, Failure> {

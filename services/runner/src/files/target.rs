@@ -22,7 +22,7 @@ const OTHER_WRITER_PATIENCE: Duration = Duration::from_secs(2);
 pub(super) struct Target<'a> {
     place: &'a Place,
     /// With links followed.
-    path: PathBuf,
+    pub path: PathBuf,
     /// Locked.
     folder: File,
     existing: Option<(File, Metadata)>,
@@ -147,6 +147,15 @@ impl<'a> Target<'a> {
         Ok(())
     }
 
+    /// The same with a file from [`Self::stage_empty`], which was too slow in coming to hold the lock for.
+    pub fn adopt(&self, staged: NamedTempFile) -> Result<(), Failure> {
+        self.check_links()?;
+        self.complete(staged.as_file()).map_err(|error| self.unreplaceable(error))?;
+        staged.persist(&self.path).map_err(|failure| self.place.failure(failure.error))?;
+        self.sync_folder();
+        Ok(())
+    }
+
     /// Replaces the content, if it is still what was found.
     pub fn swap(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<(), Refusal> {
         let staged = self.stage(fill)?;
@@ -189,34 +198,40 @@ impl<'a> Target<'a> {
     }
 
     fn stage(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<NamedTempFile, Failure> {
-        let shown = &self.place.shown;
+        let mut staged = self.stage_empty()?;
+        let filled = fill(staged.as_file_mut()).and_then(|()| self.complete(staged.as_file()));
+        filled.map(|()| staged).map_err(|error| self.unreplaceable(error))
+    }
+
+    pub fn stage_empty(&self) -> Result<NamedTempFile, Failure> {
+        self.check_links()?;
+        let permissions = sys::new_file_permissions(self.existing.is_some());
+        let staged =
+            tempfile::Builder::new().prefix(".toolyard-").permissions(permissions).tempfile_in(parent(&self.path));
+        staged.map_err(|error| self.unreplaceable(error))
+    }
+
+    fn check_links(&self) -> Result<(), Failure> {
         if self.existing.as_ref().is_some_and(|(_, metadata)| sys::link_count(metadata) > 1) {
             let advice = "Change all of its names with devbox_exec, or copy it first to change only this one.";
-            return Err(Failure::new(Code::HardLinked, format!("{shown} has other hard links. {advice}")));
+            return Err(Failure::new(Code::HardLinked, format!("{} has other hard links. {advice}", self.place.shown)));
         }
-        let stage = || {
-            let permissions = sys::new_file_permissions(self.existing.is_some());
-            let mut staged = tempfile::Builder::new()
-                .prefix(".toolyard-")
-                .permissions(permissions)
-                .tempfile_in(parent(&self.path))?;
-            fill(staged.as_file_mut())?;
-            if let Some((file, _)) = &self.existing {
-                sys::copy_identity(file, staged.as_file())?;
-            }
-            staged.as_file().sync_all()?;
-            Ok(staged)
-        };
-        stage().map_err(|error: io::Error| match error.kind() {
-            ErrorKind::PermissionDenied if self.existing.is_some() => {
-                let why = "its folder is not writable, or it belongs to another user";
-                Failure::new(
-                    Code::PermissionDenied,
-                    format!("{shown} cannot be replaced safely: {why}. Use devbox_exec."),
-                )
-            }
-            _ => self.place.failure(error),
-        })
+        Ok(())
+    }
+
+    fn complete(&self, staged: &File) -> io::Result<()> {
+        if let Some((file, _)) = &self.existing {
+            sys::copy_identity(file, staged)?;
+        }
+        staged.sync_all()
+    }
+
+    fn unreplaceable(&self, error: io::Error) -> Failure {
+        if error.kind() != ErrorKind::PermissionDenied || self.existing.is_none() {
+            return self.place.failure(error);
+        }
+        let (shown, why) = (&self.place.shown, "its folder is not writable, or it belongs to another user");
+        Failure::new(Code::PermissionDenied, format!("{shown} cannot be replaced safely: {why}. Use devbox_exec."))
     }
 
     /// The change has been made by now, so a file system that cannot sync a folder is no reason to deny it.

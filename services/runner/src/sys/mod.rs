@@ -8,6 +8,8 @@ mod pod;
 mod port;
 mod privileges;
 mod processes;
+mod terminal;
+mod trees;
 
 pub use self::confine::*;
 pub use self::files::*;
@@ -17,3 +19,5 @@ pub use self::pod::*;
 pub use self::port::*;
 pub use self::privileges::*;
 pub use self::processes::*;
+pub use self::terminal::*;
+pub use self::trees::*;

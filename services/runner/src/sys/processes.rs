@@ -59,7 +59,12 @@ pub fn user_id() -> u32 {
     nix::unistd::geteuid().as_raw()
 }
 
-/// Starts the command in a process group of its own, with the mark. Calls must not overlap.
+/// A command in a terminal gets its group with its session instead.
+pub fn in_a_group_of_its_own(command: &mut Command) -> &mut Command {
+    command.process_group(0)
+}
+
+/// Calls must not overlap.
 pub fn spawn_marked(command: &mut Command, mark: Mark) -> io::Result<Child> {
     // Marking ourselves for a moment keeps `posix_spawn`, which a hook between fork and exec would rule out.
     let (own, hard) = getrlimit(Resource::RLIMIT_LOCKS)?;
@@ -68,7 +73,7 @@ pub fn spawn_marked(command: &mut Command, mark: Mark) -> io::Result<Child> {
         MARKS_BY_VARIABLE.store(true, Ordering::Relaxed);
         command.env(MARK_VARIABLE, number.to_string());
     }
-    let child = command.process_group(0).spawn();
+    let child = command.spawn();
     let _ = setrlimit(Resource::RLIMIT_LOCKS, own, hard);
     child
 }

@@ -7,7 +7,7 @@ use clap::Subcommand;
 use toolyard_common::settings::Settings;
 use toolyard_proto::SiteId;
 use toolyard_proto::v1::admin_request::Command;
-use toolyard_proto::v1::{Empty, SetDraining, SiteSummary};
+use toolyard_proto::v1::{Empty, MoveWorkspace, SetDraining, SiteSummary, WorkspaceSummary};
 
 use super::{Operator, print_table};
 use crate::nats_users::{BRIDGE, GATEWAY, JOBS, NatsUsers, OPERATOR, REPOS, RESEARCH, site_user};
@@ -33,6 +33,15 @@ pub enum SiteCommand {
         /// Return at once
         #[arg(long)]
         no_wait: bool,
+        /// Then move its workspaces to other sites that have their profiles
+        #[arg(long = "move", conflicts_with = "no_wait")]
+        moves: bool,
+        /// Move them all to this site
+        #[arg(long, requires = "moves")]
+        to: Option<SiteId>,
+        /// Also move those with a service or a terminal, which that ends
+        #[arg(long, requires = "moves")]
+        force: bool,
     },
     /// Let a drained site take work again
     Resume { site: SiteId },
@@ -54,7 +63,11 @@ pub async fn run(settings: &Settings, command: SiteCommand) -> Result<()> {
             apply_users(settings);
             Ok(())
         }
-        SiteCommand::Drain { site, no_wait } => drain(settings, &site, !no_wait).await,
+        SiteCommand::Drain { site, no_wait, moves, to, force } => {
+            let operator = Operator::connect(settings).await?;
+            drain(&operator, &site, !no_wait).await?;
+            if moves { move_all(&operator, &site, to, force).await } else { Ok(()) }
+        }
         SiteCommand::Resume { site } => {
             Operator::connect(settings).await?.ask(set_draining(&site, false)).await?;
             print(&format!("The site {site} takes work again.\n"))
@@ -145,11 +158,26 @@ fn apply_users(settings: &Settings) {
     }
 }
 
-async fn drain(settings: &Settings, id: &SiteId, wait: bool) -> Result<()> {
-    let operator = Operator::connect(settings).await?;
+async fn move_all(operator: &Operator, id: &SiteId, to: Option<SiteId>, force: bool) -> Result<()> {
+    let (all, mut left) = (operator.ask(Command::ListWorkspaces(Empty {})).await?.workspaces, 0);
+    for WorkspaceSummary { owner, name, .. } in all.into_iter().filter(|workspace| workspace.site == id.as_str()) {
+        let (label, site) = (format!("{owner}/{name}"), to.as_ref().map(ToString::to_string).unwrap_or_default());
+        match operator.ask(Command::MoveWorkspace(MoveWorkspace { owner, name, site, force })).await {
+            Ok(reply) => print(&format!("Moved {label}. {}\n", super::printable(&reply.note)))?,
+            Err(error) => {
+                left += 1;
+                print(&format!("Left {label}. {error}\n"))?;
+            }
+        }
+    }
+    ensure!(left == 0, "workspaces that are still at the site {id}: {left}");
+    print(&format!("The site {id} has no workspace left.\n"))
+}
+
+async fn drain(operator: &Operator, id: &SiteId, wait: bool) -> Result<()> {
     operator.ask(set_draining(id, true)).await?;
     print(&format!("The site {id} takes no new work; `toolyard site resume {id}` undoes that.\n"))?;
-    if wait { await_drained(&operator, id).await } else { Ok(()) }
+    if wait { await_drained(operator, id).await } else { Ok(()) }
 }
 
 async fn await_drained(operator: &Operator, id: &SiteId) -> Result<()> {

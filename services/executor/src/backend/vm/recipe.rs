@@ -18,8 +18,8 @@ const FINISH: &str = include_str!("../../../../../deploy/images/vm-guest.sh");
 const FOR_THE_GUEST: &str = "linux-image-cloud-amd64,tiny-initramfs,e2fsprogs,xz-utils,ca-certificates";
 
 /// As in deploy/images/workspace.Dockerfile.
-const FOR_WORK: &str = "build-essential,curl,gh,git,jq,less,nodejs,npm,pkg-config,procps,python-is-python3,python3,\
-                        python3-dev,python3-pip,python3-venv,ripgrep,unzip,zip";
+const FOR_WORK: &str = "build-essential,curl,gh,git,jq,less,nano,nodejs,npm,pkg-config,procps,python-is-python3,\
+                        python3,python3-dev,python3-pip,python3-venv,ripgrep,unzip,zip";
 
 const LINES_KEPT: usize = 25;
 

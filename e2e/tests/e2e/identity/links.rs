@@ -1,0 +1,41 @@
+//! Links and terminals are their makers'.
+
+use reqwest::Method;
+use serde_json::json;
+
+use super::rig::{TRUSTED_MEMBERS, Team};
+use crate::assert_has;
+
+#[tokio::test]
+async fn a_link_ends_with_its_makers_access_and_a_terminal_is_not_a_guests() {
+    let team = Team::start(TRUSTED_MEMBERS, &[]).await;
+    let (ann, bob) = (team.connect("ann", "").await, team.connect("bob", "").await);
+    ann.write("f", "hers").await;
+    ann.ok(
+        "devbox_workspace",
+        json!({ "action": "share", "name": "default", "with": "bob@example.com", "access": "write" }),
+    )
+    .await;
+    let hers = ann.ok("devbox_share", json!({ "action": "download", "path": "f" })).await;
+    let his = bob.link("download", json!({ "workspace": "ann@example.com/default", "path": "f" })).await;
+    let status = async |url: &str| team.front.visit(Method::GET, url).send().await.unwrap().status();
+    // Each of the two gateways.
+    assert_eq!([status(&his).await, status(&his).await], [200; 2]);
+    bob.call("devbox_share", json!({ "action": "revoke", "link_id": hers.data()["link_id"] }))
+        .await
+        .failed("LINK_NOT_FOUND", &[]);
+
+    let opened = ann.terminal("open", json!({ "command": "cat", "timeout_seconds": 0 })).await.succeeded();
+    let at = json!({ "workspace": "ann@example.com/default", "terminal_id": opened.data()["terminal_id"] });
+    bob.terminal("read", at.clone()).await.failed("TERMINAL_NOT_FOUND", &[]);
+    assert_has!(bob.terminal("list", at).await.data(), { "terminals": [] });
+
+    ann.ok("devbox_workspace", json!({ "action": "unshare", "name": "default", "with": "bob@example.com" })).await;
+    assert_eq!([status(&his).await, status(&his).await], [404; 2]);
+    let url = hers.data()["url"].as_str().unwrap();
+    assert_eq!(status(url).await, 200);
+    for command in ["disable", "enable"] {
+        team.fleet.operate(&["user", command, "ann@example.com"]).await;
+        assert_eq!(status(url).await, 404);
+    }
+}
