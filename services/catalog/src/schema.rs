@@ -6,9 +6,12 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use crate::args::MAX_OFFSET;
 use crate::arguments::Rules;
 use crate::tools::{TOOLS, Trait};
 use crate::{Checked, Failure, JsonObject, Route, Tool, Toolset, code_result, object, repos_result};
+
+const ABOUT_WORKSPACE: &str = "Default: default.";
 
 /// The settings that show in schemas.
 #[derive(Clone, Copy)]
@@ -71,6 +74,22 @@ impl Definition {
             },
         }
     }
+
+    /// The same for clients with little room: with no output schema, and no keyword that a model would assume.
+    pub fn to_brief_json(&self) -> JsonObject {
+        let (mut entry, mut schema) = (self.to_json(), self.input_schema.clone());
+        let is_assumed = |keyword: &str, value: &Value| match keyword {
+            "minimum" => *value == 0,
+            "minLength" => *value == 1,
+            "maximum" => *value == MAX_OFFSET,
+            "default" => [json!(false), json!(""), json!([])].contains(value),
+            _ => *value == ABOUT_WORKSPACE,
+        };
+        each_schema(&mut schema, &|schema| schema.retain(|keyword, value| !is_assumed(keyword, value)));
+        entry.shift_remove("outputSchema");
+        entry.insert("inputSchema".to_owned(), schema.into());
+        entry
+    }
 }
 
 pub struct Catalog {
@@ -132,7 +151,7 @@ fn define(tool: &'static Tool, name: &'static str, limits: Limits) -> Definition
 
 fn placing_argument(tool: &Tool) -> Option<(String, Value)> {
     let (name, about) = match tool.route {
-        _ if tool.takes_workspace() => ("workspace", "Default: default."),
+        _ if tool.takes_workspace() => ("workspace", ABOUT_WORKSPACE),
         Route::Host => ("site", "Which site's host, if there are several."),
         _ => return None,
     };
@@ -155,6 +174,9 @@ fn simplify(schema: &mut JsonObject, limits: Limits) {
     if let Some(Value::Array(types)) = schema.get("type") {
         let only = types.iter().find(|name| *name != "null").cloned().unwrap_or_default();
         schema.insert("type".to_owned(), only);
+    }
+    if let Some(Value::Array(choices)) = schema.get_mut("enum") {
+        choices.retain(|choice| !choice.is_null());
     }
     let limit = match schema.get("x-limit").and_then(Value::as_str) {
         Some("output") => limits.output_chars,

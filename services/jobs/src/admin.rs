@@ -22,9 +22,10 @@ pub async fn command(service: Arc<Service>, request: AdminRequest) -> std::resul
             Some(Command::SetDraining(request)) => set_draining(&service, request).await,
             Some(Command::ListWorkspaces(_)) => workspaces(&service).await,
             Some(Command::PruneWorkspace(request)) => prune(&service, request).await,
-            Some(Command::MoveWorkspace(request)) => {
-                Ok(AdminReply { note: snapshots::move_away(&service, request).await?, ..AdminReply::default() })
-            }
+            Some(Command::MoveWorkspace(request)) => Ok(AdminReply {
+                note: Box::pin(snapshots::move_away(&service, request)).await?,
+                ..AdminReply::default()
+            }),
             None => Err(Failure::unsupported_tool("this command").into()),
         }
     };

@@ -35,8 +35,8 @@ fn start_xev(desktop: &mut Desktop, geometry: &str) {
 #[tokio::test]
 async fn a_program_under_a_window_manager_gets_what_is_clicked_and_typed() {
     let mut desktop = Desktop::start("900x700").await;
-    desktop.run("openbox", &["--startup", "touch managed"]);
-    until("the window manager", async || desktop.server.folder.join("managed").exists()).await;
+    desktop.run("openbox", &["--startup", "sh -c 'touch ~/managed'"]);
+    until("the window manager", async || desktop.server.folder.join("home/managed").exists()).await;
     // It reports a click as text, which cat keeps with what is typed.
     desktop.run(
         "xterm",

@@ -180,7 +180,12 @@ async fn a_port_is_previewed_under_a_name_of_its_own_until_its_link_is_revoked()
     assert_eq!(header(&answer, "set-cookie"), "a=b");
     let seen = answer.text().await.unwrap();
     assert!(seen.starts_with("POST /mcp?a=b\n") && seen.ends_with("the body") && !seen.contains("theirs"), "{seen}");
-    assert!(seen.contains(&format!("host: localhost:{port}\n")) && seen.contains("cookie: own=1\n"), "{seen}");
+    assert!(
+        !seen.contains(secret)
+            && seen.contains(&format!("host: localhost:{port}\n"))
+            && seen.contains("cookie: own=1\n"),
+        "{seen}"
+    );
     assert_eq!(
         header(&client.visit(Method::GET, &format!("{url}old")).send().await.unwrap(), "location"),
         format!("{url}new")

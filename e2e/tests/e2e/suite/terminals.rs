@@ -69,6 +69,8 @@ async fn an_agent_drives_a_python_prompt() {
         .send(json!({ "input": "import time; print('slee' + 'ping'); time.sleep(600)\n", "wait_for": "sleeping" }))
         .await;
     python.send(json!({ "keys": ["Ctrl-C"], "wait_for": "KeyboardInterrupt\\s+>>> " })).await;
+    // Some versions exit by SIGINT if that ended the last statement.
+    python.send(json!({ "input": "pass\n", "wait_for": ">>> $" })).await;
     let ended = python.send(json!({ "keys": ["Ctrl-D"], "wait_for": "never" })).await;
     assert_has!(ended.data(), { "running": false, "exit_code": 0, "waited_for": "exit" });
     python.call("send", json!({ "input": "1\n" })).await.failed("TERMINAL_ENDED", &[]);

@@ -24,7 +24,7 @@ pub use self::repos::*;
 pub use self::web::*;
 
 /// The largest whole number that JSON carries exactly.
-const MAX_OFFSET: u64 = 9_007_199_254_740_991;
+pub(crate) const MAX_OFFSET: u64 = 9_007_199_254_740_991;
 
 const NAME: &str = "^[a-z0-9_-]+$";
 

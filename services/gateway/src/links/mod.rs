@@ -156,12 +156,13 @@ fn refusal(failure: Failure) -> Response {
             (status, failure.message.clone())
         }
     };
-    let mut response = (
-        status,
-        [(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")],
-        format!("{message}\n"),
-    )
-        .into_response();
+    // The request's body may be unread, which leaves its connection of no use.
+    let headers = [
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+        (header::CONNECTION, "close"),
+    ];
+    let mut response = (status, headers, format!("{message}\n")).into_response();
     if matches!(status, StatusCode::NOT_FOUND | StatusCode::FORBIDDEN) {
         response.extensions_mut().insert(Refusal {
             outcome: failure.code().to_owned(),

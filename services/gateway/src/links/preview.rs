@@ -119,9 +119,9 @@ async fn forward(visit: Visit, mut request: Request, path: &str, own: &str) -> R
     {
         headers.remove(ours);
     }
-    headers.extend(value(local.trim_start_matches("http://")).map(|host| (header::HOST, host)));
+    set(headers, header::HOST, local.trim_start_matches("http://"));
     if headers.get(header::ORIGIN).is_some_and(|origin| origin == own || origin == "null") {
-        headers.extend(value(&local).map(|origin| (header::ORIGIN, origin)));
+        set(headers, header::ORIGIN, &local);
     }
 
     let no_answer = |error| Failure::new(Code::Io, format!("The program on port {port} gave no HTTP answer: {error}."));
@@ -135,8 +135,9 @@ async fn forward(visit: Visit, mut request: Request, path: &str, own: &str) -> R
     let elsewhere = response.headers().get(header::LOCATION).and_then(|location| location.to_str().ok());
     let inside = elsewhere.map(|location| location.strip_prefix(&local).unwrap_or(location));
     let inside = inside.filter(|path| path.starts_with('/') && !path.starts_with("//"));
-    let location = inside.and_then(|path| value(&format!("{own}{path}")));
-    response.headers_mut().extend(location.map(|location| (header::LOCATION, location)));
+    if let Some(location) = inside.map(|path| format!("{own}{path}")) {
+        set(response.headers_mut(), header::LOCATION, &location);
+    }
     if let Some(to_browser) = to_browser {
         let to_program = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
@@ -172,8 +173,10 @@ async fn carry(visit: Visit, stream: DuplexStream, input: Input, mut output: Out
     }
 }
 
-fn value(text: &str) -> Option<HeaderValue> {
-    HeaderValue::from_str(text).ok()
+fn set(headers: &mut HeaderMap, name: HeaderName, text: &str) {
+    if let Ok(value) = HeaderValue::from_str(text) {
+        headers.insert(name, value);
+    }
 }
 
 fn remove_hop_by_hop(headers: &mut HeaderMap, is_an_upgrade: bool) {

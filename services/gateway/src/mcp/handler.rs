@@ -40,14 +40,17 @@ const LIST_TTL_MS: u64 = 60_000;
 pub struct Handler {
     service: Arc<Service>,
     cancels: Arc<Cancels>,
-    tools: Arc<HashMap<&'static str, Tool>>,
+    /// In full, and in brief.
+    tools: Arc<HashMap<&'static str, [Tool; 2]>>,
 }
 
 impl Handler {
     pub fn new(service: Arc<Service>, cancels: Arc<Cancels>) -> serde_json::Result<Self> {
         let definitions = service.catalog.definitions().iter();
-        let tools =
-            definitions.map(|definition| Ok((definition.name, serde_json::from_value(definition.to_json().into())?)));
+        let tools = definitions.map(|definition| {
+            let forms = serde_json::json!([definition.to_json(), definition.to_brief_json()]);
+            Ok((definition.name, serde_json::from_value(forms)?))
+        });
         Ok(Self { tools: Arc::new(tools.collect::<serde_json::Result<_>>()?), service, cancels })
     }
 }
@@ -62,7 +65,7 @@ impl ServerHandler for Handler {
     }
 
     fn get_tool(&self, name: &str) -> Option<Tool> {
-        self.tools.get(name).cloned()
+        self.tools.get(name).map(|[full, _]| full.clone())
     }
 
     async fn list_tools(
@@ -85,7 +88,8 @@ impl ServerHandler for Handler {
                 && visit.caller.scopes.covers(definition.tool.scope)
                 && toolsets.iter().any(|toolset| definition.is_in(*toolset))
         });
-        let tools = listed.filter_map(|definition| self.get_tool(definition.name)).collect();
+        let form = usize::from(toolsets == [Toolset::Core]);
+        let tools = listed.map(|definition| self.tools[definition.name][form].clone()).collect();
         Ok(ListToolsResult::with_all_items(tools).with_ttl_ms(LIST_TTL_MS).with_cache_scope(CacheScope::Private))
     }
 

@@ -23,7 +23,7 @@ pub async fn start(service: &Arc<Service>) -> anyhow::Result<()> {
     let (bus, tasks, heartbeat) = (service.bus.clone(), service.tasks.clone(), service.settings.heartbeat);
     let (worker, service) =
         (Worker { bus, tasks, kind: KIND, room: Arc::new(Semaphore::new(AT_ONCE)), heartbeat }, service.clone());
-    worker.start(move |held| run::run(service.clone(), held)).await
+    worker.start(move |held| Box::pin(run::run(service.clone(), held))).await
 }
 
 pub async fn tidy(service: &Service) -> sqlx::Result<()> {

@@ -34,7 +34,7 @@ struct Run {
 
 pub async fn run(service: Arc<Service>, held: Arc<Held>) -> Outcome {
     let run = Run { service, task: SnapshotTask::decode(held.spec.clone()).unwrap_or_default(), held };
-    let attempts = persist(PATIENCE, || answer_in_time(LONGEST_ATTEMPT, run.attempt()));
+    let attempts = persist(PATIENCE, || answer_in_time(LONGEST_ATTEMPT, Box::pin(run.attempt())));
     match run.held.cancelled.run_until_cancelled(attempts).await {
         Some(Ok(details)) => {
             run.held.describe(serde_json::Value::from(details).to_string(), 0);
@@ -52,9 +52,9 @@ impl Run {
     async fn attempt(&self) -> Result<JsonObject> {
         let owner = self.held.lease.owner.parse()?;
         match self.task.action() {
-            SnapshotAction::Take => self.take(owner).await,
-            SnapshotAction::Restore => self.restore(owner).await,
-            SnapshotAction::Fork | SnapshotAction::Move => self.copy(owner).await,
+            SnapshotAction::Take => Box::pin(self.take(owner)).await,
+            SnapshotAction::Restore => Box::pin(self.restore(owner)).await,
+            SnapshotAction::Fork | SnapshotAction::Move => Box::pin(self.copy(owner)).await,
         }
     }
 
@@ -169,7 +169,7 @@ impl Run {
             force: self.task.force,
             ..TransferRequest::default()
         };
-        Ok(self.service.bus.transfer(Executor(&workspace.site, workspace.executor), request).await?)
+        Ok(Box::pin(self.service.bus.transfer(Executor(&workspace.site, workspace.executor), request)).await?)
     }
 }
 

@@ -42,7 +42,7 @@ pub async fn call(service: &Service, call: &ToolCall) -> Reply {
             Some(ToolId::TaskPut) => checkpoints::put(service, call).await,
             Some(ToolId::TaskGet) => checkpoints::get(service, call).await,
             Some(ToolId::TaskList) => checkpoints::list(service, call).await,
-            Some(ToolId::Workspace) => workspaces::manage(service, call).await,
+            Some(ToolId::Workspace) => Box::pin(workspaces::manage(service, call)).await,
             Some(ToolId::WorkspaceList) => workspaces::list(service, call).await,
             Some(ToolId::JobStatus) => status::status(service, call).await,
             Some(ToolId::JobCancel) => status::cancel(service, call).await,

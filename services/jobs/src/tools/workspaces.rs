@@ -24,17 +24,17 @@ const LOOK_FOR: Duration = Duration::from_secs(10);
 pub async fn manage(service: &Service, call: &ToolCall) -> Result<Reply> {
     let (args, began): (ManageWorkspace, _) = (arguments_of(call)?, std::time::Instant::now());
     let task = match args.action {
-        WorkspaceAction::Snapshot => promptly(snapshots::take(service, call, &args)).await?,
-        WorkspaceAction::Restore => promptly(snapshots::restore(service, call, &args)).await?,
-        WorkspaceAction::Fork => promptly(snapshots::fork(service, call, &args)).await?,
-        WorkspaceAction::DeleteSnapshot => return promptly(snapshots::delete(service, call, &args)).await,
+        WorkspaceAction::Snapshot => promptly(Box::pin(snapshots::take(service, call, &args))).await?,
+        WorkspaceAction::Restore => promptly(Box::pin(snapshots::restore(service, call, &args))).await?,
+        WorkspaceAction::Fork => promptly(Box::pin(snapshots::fork(service, call, &args))).await?,
+        WorkspaceAction::DeleteSnapshot => return promptly(Box::pin(snapshots::delete(service, call, &args))).await,
         // Or a slip of the action would delete the workspace itself.
         _ if args.snapshot.is_some() || args.from.is_some() => {
             let message =
                 "Nothing was done: `snapshot` goes with restore, fork and delete_snapshot, and `from` with fork.";
             return Err(Failure::invalid(message).into());
         }
-        _ => return Ok(answer_in_time(EXECUTOR_LIMIT, change(service, call, &args)).await?),
+        _ => return Ok(answer_in_time(EXECUTOR_LIMIT, Box::pin(change(service, call, &args))).await?),
     };
     snapshots::see_through(service, call.job_id()?, task, call.may_wait(NO_LIMIT).saturating_sub(began.elapsed())).await
 }
