@@ -36,7 +36,9 @@ CREATE TABLE snapshots (
     -- toolyard.v1.SnapshotRecipe. Null until all of its packs are stored.
     recipe         bytea,
     entries        bigint NOT NULL DEFAULT 0,
-    bytes          bigint NOT NULL DEFAULT 0
+    bytes          bigint NOT NULL DEFAULT 0,
+    -- toolyard.v1.TransferReport, if any file was not copied as it is.
+    flaws          bytea
 );
 CREATE INDEX snapshots_by_owner ON snapshots (owner, created_at);
 
@@ -45,7 +47,7 @@ CREATE TABLE snapshot_packs (
     id     uuid PRIMARY KEY,
     owner  uuid NOT NULL,
     bytes  bigint NOT NULL,
-    -- toolyard.v1.PackIndex
+    -- toolyard.v1.PackIndex. Empty if the object may be damaged.
     chunks bytea NOT NULL
 );
 CREATE INDEX snapshot_packs_by_owner ON snapshot_packs (owner);

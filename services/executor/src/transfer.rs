@@ -1,19 +1,21 @@
 //! Carries a transfer between a service and a runner, without looking into it.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::sync::CancellationToken;
-use toolyard_catalog::{Failure, Scope};
+use toolyard_catalog::{Code, Failure, Scope};
+use toolyard_common::settings::{Settings, SnapshotStore};
 use toolyard_proto::v1::transfer::Kind;
 use toolyard_proto::v1::{StreamRef, Transfer, TransferPiece, TransferRequest};
 use toolyard_proto::{PIPE_PIECE_BYTES, subjects};
 
 use crate::link::in_time;
 use crate::pipe::{link, lost, refusal, until_broken};
-use crate::workspace::not_held;
+use crate::workspace::{Workspace, not_held};
 use crate::{Worker, lifecycle};
 
 /// A browser or a store can stall for long. A service that has gone is noticed sooner, by its input.
@@ -23,7 +25,9 @@ pub async fn start(worker: Arc<Worker>, request: TransferRequest) -> Result<Stre
     let workspace = worker.holding(&request.hold.unwrap_or_default()).await.ok_or_else(not_held)?;
     let kind = request.transfer.and_then(|transfer| transfer.kind).ok_or_else(|| Failure::unsupported_tool("this"))?;
     workspace.check_isolation()?;
-    if !matches!(kind, Kind::Pack(_) | Kind::Unpack(_)) {
+    if let Kind::Pack(_) | Kind::Unpack(_) = kind {
+        check_holds_nothing_of_ours(&worker.settings, &workspace)?;
+    } else {
         workspace.admit(&request.principal.unwrap_or_default(), Scope::Exec)?;
         worker.check_thawed(&workspace).await?;
     }
@@ -58,4 +62,21 @@ pub async fn start(worker: Arc<Worker>, request: TransferRequest) -> Result<Stre
         }
     });
     Ok(reference)
+}
+
+/// The operator's default workspace can be any folder of the host, such as their home.
+fn check_holds_nothing_of_ours(settings: &Settings, workspace: &Workspace) -> Result<(), Failure> {
+    let real = |path: &Path| std::fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    let Some(folder) = settings.host_workspace_path.as_deref().filter(|_| workspace.facts.is_operators_default())
+    else {
+        return Ok(());
+    };
+    let setting = match &settings.snapshot_store {
+        _ if real(&settings.data_dir).starts_with(real(folder)) => "TOOLYARD_DATA_DIR",
+        Some(SnapshotStore::Folder(store)) if real(store).starts_with(real(folder)) => "TOOLYARD_SNAPSHOT_STORE",
+        _ => return Ok(()),
+    };
+    let message =
+        format!("{} is not copied or replaced while {setting} is inside it. Use another workspace.", folder.display());
+    Err(Failure::new(Code::NotPermitted, message))
 }

@@ -6,7 +6,7 @@ use toolyard_catalog::{Code, Failure};
 use toolyard_common::bus::BusError;
 use toolyard_proto::DEFAULT_WORKSPACE;
 use toolyard_proto::subjects::Executor;
-use toolyard_proto::v1::{DeleteWorkspace, Ending, WorkspaceReport};
+use toolyard_proto::v1::{DeleteWorkspace, Ending, SnapshotAction, SnapshotTask, WorkspaceReport};
 
 use crate::Service;
 use crate::error::{Error, Result};
@@ -43,7 +43,24 @@ impl Service {
         self.destroy_workspace(workspace, force).await
     }
 
+    /// A copy that lost its runner to a restore would begin again, and save the restored files as the work.
+    pub async fn check_not_being_copied(&self, workspace: &WorkspaceRow) -> Result<()> {
+        let reads = |task: &SnapshotTask| {
+            matches!(task.action(), SnapshotAction::Take | SnapshotAction::Fork)
+                && task.workspace == workspace.id.to_string()
+        };
+        let Some((job, _)) = self.store.snapshot_tasks().await?.into_iter().find(|(_, task)| reads(task)) else {
+            return Ok(());
+        };
+        let message =
+            format!("{job} is copying {:?}, so nothing was done. Wait for that job, or cancel it.", workspace.name);
+        Err(Failure::new(Code::WorkspaceBusy, message).into())
+    }
+
     pub async fn check_no_jobs(&self, workspace: &WorkspaceRow, force: bool) -> Result<()> {
+        if !force {
+            self.check_not_being_copied(workspace).await?;
+        }
         let Some(count) = self.store.unfinished_by_workspace().await?.remove(&workspace.id).filter(|_| !force) else {
             return Ok(());
         };

@@ -61,7 +61,7 @@ impl Service {
         let proxy = sandbox.as_ref().map(|sandbox| TcpListener::from_std(sandbox.proxy.try_clone()?)).transpose()?;
         Ok(Self {
             gate: Mutex::new(Gate::new(state.epoch())),
-            transfers: Transfers::new(state.path().to_owned()),
+            transfers: Transfers::new(),
             has_recovered: tokio::sync::OnceCell::new(),
             state: Arc::new(state),
             info,
@@ -106,7 +106,7 @@ impl Service {
 
     /// The runner before this one may have been lost in the middle of a restore.
     async fn recover_files(&self, config: &RunnerConfig) {
-        let Ok(roots) = snapshots::Roots::of(config, self.state.path()) else { return };
+        let Ok(roots) = snapshots::Roots::of(config) else { return };
         if let Ok(Ok(clean_up)) = tokio::task::spawn_blocking(move || snapshots::recover(&roots)).await {
             tokio::task::spawn_blocking(clean_up);
         }

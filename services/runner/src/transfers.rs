@@ -2,7 +2,6 @@
 
 use std::io::{self, SeekFrom};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
@@ -31,15 +30,14 @@ const MAX_AT_ONCE: usize = 128;
 type Input = BoxStream<'static, io::Result<Bytes>>;
 
 pub struct Transfers {
-    state_dir: PathBuf,
     room: Semaphore,
     /// Whole trees take turns.
     tree: Arc<Mutex<()>>,
 }
 
 impl Transfers {
-    pub fn new(state_dir: PathBuf) -> Arc<Self> {
-        Arc::new(Self { state_dir, room: Semaphore::new(MAX_AT_ONCE), tree: Arc::default() })
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self { room: Semaphore::new(MAX_AT_ONCE), tree: Arc::default() })
     }
 
     pub fn start(
@@ -82,7 +80,7 @@ impl Transfers {
             Kind::Pack(_) => true,
             Kind::Unpack(_) => false,
         };
-        let (turn, roots) = (self.tree.clone().lock_owned().await, Roots::of(&config, &self.state_dir)?);
+        let (turn, roots) = (self.tree.clone().lock_owned().await, Roots::of(&config)?);
         output.open(TransferReport::default()).await;
         let (input, output, token) = (SyncIoBridge::new(StreamReader::new(input)), output.clone(), work.token());
         blocking(move || {

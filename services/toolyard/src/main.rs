@@ -163,7 +163,8 @@ fn main() -> ExitCode {
 fn with_settings(command: impl AsyncFnOnce(Arc<Settings>, CancellationToken) -> Result<()>) -> Result<()> {
     let settings = Settings::load()?;
     telemetry::init_logging(&settings);
-    let runtime = tokio::runtime::Runtime::new()?;
+    // An unoptimised build copies large futures through the stack. Only the pages that are used cost memory.
+    let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(8 << 20).enable_all().build()?;
     let done = runtime.block_on(async { command(Arc::new(settings), lifecycle::on_stop_signal()?).await });
     // Not waiting, because a read of stdin cannot be interrupted.
     runtime.shutdown_background();

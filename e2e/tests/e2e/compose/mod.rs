@@ -9,6 +9,7 @@ use toolyard_e2e::{Client, EMULATED_VM, Engine, Folder, WORKSPACE_IMAGE, binary,
 
 use crate::identity::rig::assert_contains;
 use crate::suite::run_sdk;
+use crate::suite::snapshots::{fingerprint, sh_in, snapshot, with_odd_tree};
 use crate::{UNTIL_GO, assert_has};
 
 struct Stack {
@@ -210,6 +211,10 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
         assert_has!(ann.logs(job).await, { "stdout": "began\nonce\n" });
     }
 
+    let in_snapshot = with_odd_tree(&ann, json!({ "name": "saved" })).await;
+    snapshot(&ann, "saved").await;
+    sh_in(&ann, "saved", "rm -r src").await;
+    let link = ann.link("download", json!({ "workspace": "saved", "path": "tool" })).await;
     let backup = repository().join("deploy/backup.sh").display().to_string();
     stack.run(&format!("docker-compose run --rm -T toolyard site drain compose && {backup} save saved"));
     assert_contains(&stack.attempt(&format!("{backup} restore saved")).unwrap_err(), "only into an empty stack");
@@ -217,6 +222,9 @@ async fn the_stack_serves_scales_restarts_and_is_restored_from_a_backup() {
     assert_eq!(stack.run("docker volume ls --quiet --filter name=toolyard; docker ps --all --quiet"), "");
     stack.run(&format!("{backup} restore saved"));
     ann.await_workers(1).await;
+    ann.workspace_job(json!({ "action": "restore", "name": "saved" })).await;
+    assert_eq!(fingerprint(&ann, "saved").await, in_snapshot);
+    assert_eq!(ann.visit(reqwest::Method::GET, &link).send().await.unwrap().text().await.unwrap(), "run\n");
     assert_files_are_there(&ann, &names).await;
     assert_has!(ann.logs(&jobs[0]).await, { "stdout": "began\nonce\n" });
     assert_eq!(ann.sh("printf $API").await, "toolyard.placeholder.api.key");

@@ -63,6 +63,9 @@ async fn what_only_root_can_read_or_move_is_named_and_kept() {
     let saved = client.ok("devbox_workspace", json!({ "action": "snapshot", "name": "default" })).await;
     assert_has!(saved.data(), { "complete": false });
     assert_contains(saved.summary(), "roots/key: left out");
+    assert_has!(client.ok("devbox_workspace_list", json!({})).await.data()["snapshots"][0], { "complete": false });
+    let fork = json!({ "action": "fork", "name": "x", "snapshot": saved.data()["snapshot"] });
+    assert_contains(client.ok("devbox_workspace", fork).await.summary(), "roots/key: left out");
     client.sh("echo since > own").await;
     let restore = json!({ "action": "restore", "name": "default" });
     client.call("devbox_workspace", restore).await.failed("EACCES", &["as it was", "/roots"]);

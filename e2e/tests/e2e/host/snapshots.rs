@@ -80,7 +80,7 @@ async fn a_damaged_snapshot_leaves_the_workspace_as_it_was() {
     let sound = std::fs::read(&pack).unwrap();
     let mut flipped = sound.clone();
     flipped[sound.len() / 2] ^= 1;
-    for content in [Some(&flipped[..]), Some(&sound[..sound.len() / 2]), None] {
+    for content in [None, Some(&sound[..sound.len() / 2]), Some(&flipped[..])] {
         content.map_or_else(|| std::fs::remove_file(&pack), |content| std::fs::write(&pack, content)).unwrap();
         for (action, name) in [("restore", "w"), ("fork", "x")] {
             let attempt =
@@ -94,7 +94,7 @@ async fn a_damaged_snapshot_leaves_the_workspace_as_it_was() {
     }
     let folders = || std::fs::read_dir(server.folder.join("data/workspaces")).unwrap().count();
     until("the forks' remains to go", async || folders() == 1).await;
-    // What the store has lost is stored again.
+    // What the store has spoilt is stored again.
     snapshot(client, "w").await;
     client.workspace_job(json!({ "action": "restore", "name": "w" })).await;
     assert_eq!(fingerprint(client, "w").await, before);
@@ -136,15 +136,62 @@ async fn snapshots_are_limited_expire_and_are_their_owners() {
 
 #[tokio::test]
 async fn a_folder_with_the_servers_own_data_is_never_replaced() {
-    let folder = toolyard_e2e::Folder::default();
-    let all = folder.path().to_str().unwrap().to_owned();
-    let server = Server::start_in(folder, &[("HOST_WORKSPACE_PATH", &all)], |_| {}).await;
-    server.client.ok("devbox_workspace", json!({ "action": "create", "name": "empty" })).await;
-    let id = snapshot(&server.client, "empty").await["snapshot"].take();
-    for action in ["snapshot", "restore"] {
-        let attempt = json!({ "action": action, "name": "default", "snapshot": id });
-        server.client.call("devbox_workspace", attempt).await.failed("NOT_PERMITTED", &["TOOLYARD_DATA_DIR"]);
+    for (inner, setting) in [("", "TOOLYARD_DATA_DIR"), ("project", "TOOLYARD_SNAPSHOT_STORE")] {
+        let folder = toolyard_e2e::Folder::default();
+        let [workspace, store] = [inner, "project/store"].map(|name| folder.join(name).to_str().unwrap().to_owned());
+        let server = Server::start_in(
+            folder,
+            &[("HOST_WORKSPACE_PATH", &workspace), ("TOOLYARD_SNAPSHOT_STORE", &store)],
+            |_| {},
+        )
+        .await;
+        server.client.ok("devbox_workspace", json!({ "action": "create", "name": "empty" })).await;
+        let id = snapshot(&server.client, "empty").await["snapshot"].take();
+        for attempt in [
+            json!({ "action": "snapshot", "name": "default" }),
+            json!({ "action": "restore", "name": "default", "snapshot": id }),
+        ] {
+            server.client.call("devbox_workspace", attempt).await.failed("NOT_PERMITTED", &[setting]);
+        }
     }
+}
+
+#[tokio::test]
+async fn work_that_is_being_saved_is_not_replaced_and_a_cancel_tells_the_truth() {
+    let server = Server::start(&[("TOOLYARD_DETACH_SECONDS", "1"), QUICK[0]]).await;
+    let client = &server.client;
+    client.ok("devbox_workspace", json!({ "action": "create", "name": "w" })).await;
+    let run = async |command: &str| {
+        let job = client.ok("devbox_exec_start", json!({ "workspace": "w", "command": command })).await.job_id();
+        assert_has!(client.finished(&job).await, { "status": "succeeded" });
+    };
+    run("seq 7500 | xargs touch").await;
+    let older = snapshot(client, "w").await["snapshot"].take();
+    run("rm ./*; echo work > work").await;
+    let restore = json!({ "action": "restore", "name": "w", "snapshot": older, "force": true });
+
+    // A runner that is paused holds the snapshot up.
+    let signal_runners = |which| server.folder.runners().into_iter().for_each(|runner| signal(runner, which));
+    signal_runners(Signal::SIGSTOP);
+    let saving = client.ok("devbox_workspace", json!({ "action": "snapshot", "name": "w" })).await.job_id();
+    client
+        .call("devbox_workspace", json!({ "action": "delete", "name": "w" }))
+        .await
+        .failed("WORKSPACE_BUSY", &[&saving]);
+    let refused = client.call("devbox_workspace", restore.clone()).await.job_id();
+    assert_has!(client.finished(&refused).await, { "errorCode": "WORKSPACE_BUSY" });
+    signal_runners(Signal::SIGCONT);
+    assert_has!(client.finished(&saving).await["snapshot"], { "entries": 1 });
+
+    begin(client, restore);
+    let folder = std::fs::read_dir(server.folder.join("data/workspaces")).unwrap().next().unwrap().unwrap().path();
+    until("the restore", async || folder.join(".toolyard-restore/new").exists() || !folder.join("work").exists()).await;
+    let job = newest_job(client).await["id"].as_str().unwrap().to_owned();
+    client.ok("devbox_job_cancel", json!({ "job_id": job })).await;
+    let was_cancelled = client.finished(&job).await["status"] == "cancelled";
+    client.ok("devbox_write_file", json!({ "workspace": "w", "path": "after", "content": "" })).await;
+    until("the runner to be done", async || !folder.join(".toolyard-restore").exists()).await;
+    assert_eq!((folder.join("after").exists(), folder.join("work").exists()), (true, was_cancelled));
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 use reqwest::Method;
 use serde_json::json;
+use toolyard_e2e::until;
 
 use super::rig::{TRUSTED_MEMBERS, Team};
 use crate::assert_has;
@@ -30,8 +31,14 @@ async fn a_link_ends_with_its_makers_access_and_a_terminal_is_not_a_guests() {
     bob.terminal("read", at.clone()).await.failed("TERMINAL_NOT_FOUND", &[]);
     assert_has!(bob.terminal("list", at).await.data(), { "terminals": [] });
 
+    let up = bob.link("upload", json!({ "workspace": "ann@example.com/default", "path": "g" })).await;
+    let (_gateway, direct) = team.fleet.another_gateway(&[]).await;
+    let endless = futures::stream::pending::<std::io::Result<Vec<u8>>>();
+    let under_way = tokio::spawn(direct.visit(Method::PUT, &up).body(reqwest::Body::wrap_stream(endless)).send());
+    until("the upload", async || ann.sh("ls -A").await.contains("staged")).await;
     ann.ok("devbox_workspace", json!({ "action": "unshare", "name": "default", "with": "bob@example.com" })).await;
     assert_eq!([status(&his).await, status(&his).await], [404; 2]);
+    assert_eq!(under_way.await.unwrap().unwrap().status(), 404);
     let url = hers.data()["url"].as_str().unwrap();
     assert_eq!(status(url).await, 200);
     for command in ["disable", "enable"] {

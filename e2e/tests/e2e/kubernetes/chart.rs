@@ -45,6 +45,8 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
         "workspaces": { "createNamespace": false, "quota": { "pods": 200 } },
         "monitoring": { "dashboard": true, "labels": { "release": "prometheus" } },
     });
+    values["jobs"]["snapshotClaim"] = "snapshots".into();
+    values["settings"]["TOOLYARD_PREVIEW_URL"] = "https://*.previews.example.net".into();
     let namespace = Namespace("rendered".to_owned());
     for name in ["rendered", "rendered-workspaces"] {
         let labels = json!({ "pod-security.kubernetes.io/enforce": "restricted", "pod-security.kubernetes.io/warn": "restricted" });
@@ -63,6 +65,8 @@ fn the_api_server_accepts_a_production_release_under_the_restricted_standard() {
     });
     assert_has!(find(&objects, "ConfigMap", "t-toolyard-config")["data"], { "toolyard.toml": values["config"], "set-up.sh": "echo $(date)\n" });
     assert_has!(find(&objects, "Ingress", "t-toolyard-gateway")["spec"]["rules"][0], { "host": "toolyard.example.com" });
+    assert_has!(find(&objects, "Ingress", "t-toolyard-gateway")["spec"]["rules"][1], { "host": "*.previews.example.net" });
+    assert_has!(find(&objects, "ConfigMap", "t-toolyard-settings")["data"], { "TOOLYARD_SNAPSHOT_STORE": "/snapshots" });
     assert_has!(find(&objects, "PrometheusRule", "t-toolyard")["metadata"]["labels"], { "release": "prometheus" });
     let executor = find(&objects, "Deployment", "t-toolyard-executor")["spec"].to_string();
     assert!(

@@ -95,14 +95,22 @@ async fn an_upload_that_is_cut_or_too_large_changes_nothing() {
     let staged = async || client.sh("ls -A | grep -c toolyard; true").await == "1\n";
     tokio::select! {
         _ = put(Body::wrap_stream(pieces(2).chain(stream::pending()))) => panic!("it was answered"),
-        () = until("the upload to begin", staged) => {}
+        () = async {
+            until("the upload to begin", staged).await;
+            client.workspace_job(json!({ "action": "fork", "name": "meanwhile" })).await;
+        } => {}
     }
+    assert_eq!(super::snapshots::sh_in(client, "meanwhile", "ls -A").await, "f\n");
     // A server that refuses early may close the connection before its answer is read.
     for too_large in [Body::wrap_stream(pieces(11)), vec![0; 1_000_001].into()] {
         assert!(put(too_large).await.map_or(true, |refusal| refusal.status() == 413));
     }
     let form = client.visit(Method::POST, &up).header("content-type", "multipart/form-data; boundary=x").body("--x--");
     assert_contains(&form.send().await.unwrap().text().await.unwrap(), "curl -T");
+    let tail = client.visit(Method::PUT, &up).header("content-range", "bytes 6-9/10").body("6789");
+    for no_whole_file in [tail, client.visit(Method::POST, &up)] {
+        assert_eq!(no_whole_file.send().await.unwrap().status(), 400);
+    }
     until("the pieces to go", async || client.sh("ls -A; cat f").await == "f\nbefore\n").await;
     assert_eq!(put(Body::wrap_stream(pieces(10))).await.unwrap().status(), 201);
     assert_eq!(client.sh("stat -c '%a %s' f").await, "750 1000000\n");

@@ -112,6 +112,11 @@ async fn a_restore_ends_work_only_by_force_and_mistakes_change_nothing() {
     manage(json!({ "action": "delete", "name": "w", "snapshot": id }))
         .await
         .failed("INVALID_ARGUMENT", &["delete_snapshot"]);
+    for (action, stray) in [("restore", "from"), ("snapshot", "snapshot")] {
+        manage(json!({ "action": action, "name": "default", stray: "w" }))
+            .await
+            .failed("INVALID_ARGUMENT", &["Nothing was done"]);
+    }
     manage(json!({ "action": "fork", "name": "w" })).await.failed("WORKSPACE_EXISTS", &["`from`"]);
     manage(json!({ "action": "fork", "name": "x", "from": "y" })).await.failed("WORKSPACE_NOT_FOUND", &[]);
     manage(json!({ "action": "fork", "name": "x", "site": "nowhere" })).await.failed("NO_WORKER", &[]);

@@ -48,6 +48,7 @@ async fn a_shell_keeps_its_state_takes_ctrl_c_and_outlives_the_server() {
     assert_has!(client.terminal("list", json!({})).await.data()["terminals"][0], { "terminal_id": shell.1, "running": true });
     client.call("devbox_stop", json!({})).await.failed("WORKSPACE_BUSY", &["Terminals", "force"]);
 
+    shell.send(json!({ "input": "PS1='in$ '\n", "wait_for": "in$ " })).await;
     let beat = "setsid sh -c 'trap \"\" TERM HUP; echo $$ > beat; echo beating; sleep 600' &\n";
     shell.send(json!({ "input": beat, "wait_for": "beating" })).await;
     assert_has!(shell.call("close", json!({})).await.succeeded().data(), { "running": false });

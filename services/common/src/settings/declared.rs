@@ -52,7 +52,7 @@ settings! {
         /// Holds the token, the host site's workspaces and the private Postgres and NATS. Unset:
         /// `$XDG_DATA_HOME/toolyard`, or `~/.local/share/toolyard`.
         "TOOLYARD_DATA_DIR" = "" => data_dir: PathBuf = data_dir;
-        /// The file of profiles, languages, roles and models. Unset: `toolyard.toml` in the current folder, if there is one.
+        /// The file of profiles, languages, roles, models and the bridge. Unset: `toolyard.toml` in the current folder, if there is one.
         "TOOLYARD_CONFIG" = "" => config_path: Option<PathBuf> = optional(path);
         /// Postgres 13 or newer. Toolyard keeps its tables in a schema named `toolyard`. Unset: `serve` runs a
         /// private one.

@@ -1,11 +1,11 @@
 //! Downloads and uploads, a piece at a time.
 
 use axum::Json;
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt};
-use http::{HeaderMap, StatusCode, header};
+use http::{HeaderMap, Method, StatusCode, header};
 use maud::html;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
@@ -93,6 +93,12 @@ pub async fn upload(visit: Visit, request: Request) -> Result<Response, Failure>
         return Err(Failure::invalid(
             "Send the file itself as the body, as `curl -T FILE URL` does, and not in a form.",
         ));
+    }
+    if parts.headers.contains_key(header::CONTENT_RANGE) {
+        return Err(Failure::invalid("An upload cannot be resumed. Send the whole file."));
+    }
+    if parts.method == Method::POST && body.is_end_stream() {
+        return Err(Failure::invalid("The request has no file. Send one with `curl -T FILE URL`."));
     }
     let expected_bytes =
         text(&parts.headers, header::CONTENT_LENGTH).and_then(|length| length.parse().ok()).unwrap_or(0);

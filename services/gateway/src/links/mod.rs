@@ -13,7 +13,7 @@ use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use chrono::Utc;
 use http::{Method, StatusCode, header};
-use toolyard_catalog::{Code, Failure, Scope, Scopes, object};
+use toolyard_catalog::{Code, Failure, Scope, Scopes, access, object};
 use toolyard_common::calls::{CALLERS_PATIENCE, persist};
 use toolyard_common::transfer::{Input, Output};
 use toolyard_proto::subjects::Executor;
@@ -110,10 +110,26 @@ impl Visit {
         loop {
             tokio::time::sleep(CHECK_EVERY).await;
             let has_expired = self.link.kind == LinkKind::Port && self.link.expires_at <= Utc::now();
-            if has_expired || matches!(find(&self.service, self.hash).await, Ok(None)) {
+            if has_expired
+                || matches!(find(&self.service, self.hash).await, Ok(None))
+                || Box::pin(self.is_unshared()).await
+            {
                 return;
             }
         }
+    }
+
+    /// Whether its maker was a guest, and may no longer work there. An outage ends nothing.
+    async fn is_unshared(&self) -> bool {
+        if !self.link.workspace.contains('/') {
+            return false;
+        }
+        let (wanted, maker) =
+            ((self.link.owner, Target::Workspace(self.link.workspace.clone())), &self.maker.principal);
+        self.service.placements.forget(&wanted);
+        let found = self.service.locate(&wanted, maker).await;
+        let allowed = found.and_then(|found| access::may_use(maker, &found.workspace, Scope::Exec));
+        allowed.is_err_and(|failure| failure.is(Code::WorkspaceNotFound) || failure.is(Code::NotPermitted))
     }
 
     fn record(&self, what: &str) {

@@ -29,15 +29,18 @@ pub async fn store(
     service: &Arc<Service>,
     owner: OwnerId,
     snapshot: &str,
-    mut usable: Vec<Uuid>,
+    usable: Vec<Uuid>,
     mut tree: Output,
 ) -> Result<Stored> {
     let (shelf, mut packer) = (shelf_of(service)?, Packer::new().map_err(internal)?);
-    // A pack whose write was cut off has a row and no object.
-    let present = shelf.packs_of(owner).await?;
-    usable.retain(|pack| present.contains(pack));
+    let sizes = shelf.packs_of(owner).await?;
     for some in usable.chunks(200) {
-        service.store.pack_indexes(some).await?.iter().for_each(|(pack, index)| packer.learn(*pack, index));
+        for (pack, index) in service.store.pack_indexes(some).await? {
+            // One whose write was cut off has a row and no object.
+            if sizes.get(&pack) == Some(&index.chunks.iter().map(|chunk| u64::from(chunk.length)).sum()) {
+                packer.learn(pack, &index);
+            }
+        }
     }
     let ((to_packer, mut pieces), (to_shelf, mut packs)) =
         (mpsc::channel::<bytes::Bytes>(16), mpsc::channel::<Pack>(1));
@@ -74,17 +77,21 @@ pub async fn store(
     Ok(Stored { recipe: packing.await.map_err(internal)?.map_err(internal)?, report, added_bytes })
 }
 
-/// Marks the end only if all was as it had been stored.
+/// Hands the input back only if all was as it had been stored.
 pub async fn send_stored(
     service: &Service,
     owner: OwnerId,
     recipe: SnapshotRecipe,
     input: Input,
-) -> std::result::Result<(), Failure> {
+) -> std::result::Result<Input, Failure> {
     let (shelf, mut digest) = (shelf_of(service)?, blake3::Hasher::new());
-    let damaged = || Failure::new(Code::SnapshotStore, "The snapshot is damaged in the store, so nothing was changed.");
-    let spans = futures::stream::iter(recipe.spans).map(|span| async move {
-        let (pack, start) = (Uuid::from_slice(&span.pack).map_err(|_| damaged())?, u64::from(span.offset));
+    let damaged = async || {
+        // Which of its packs is at fault is not known.
+        let _ = service.store.stop_reusing(&recipe).await;
+        Failure::new(Code::SnapshotStore, "The snapshot is damaged in the store, so nothing was changed.")
+    };
+    let spans = futures::stream::iter(recipe.spans.clone()).map(|span| async move {
+        let (pack, start) = (Uuid::from_slice(&span.pack).unwrap_or_default(), u64::from(span.offset));
         Ok::<_, Failure>((shelf.get(owner, pack, start..start + u64::from(span.length)).await?, span.times))
     });
     let mut spans = spans.buffered(4);
@@ -92,21 +99,20 @@ pub async fn send_stored(
         for _ in 0..times {
             let mut frames = frames.clone();
             while !frames.is_empty() {
-                let (chunk, hash) = unpack_one(&mut frames).ok_or_else(damaged)?;
+                let Some((chunk, hash)) = unpack_one(&mut frames) else { return Err(damaged().await) };
                 digest.update(hash.as_bytes());
                 input.send(chunk).await;
             }
         }
     }
     if digest.finalize() != recipe.digest[..] {
-        return Err(damaged());
+        return Err(damaged().await);
     }
-    input.finish().await;
-    Ok(())
+    Ok(input)
 }
 
 /// From one runner to another, past the store. With `must_be_exact`, a tree that has flaws is not completed.
-pub async fn send_live(tree: &mut Output, input: Input, must_be_exact: bool) -> std::result::Result<(), Failure> {
+pub async fn send_live(tree: &mut Output, input: Input, must_be_exact: bool) -> std::result::Result<Input, Failure> {
     let mut total = 0;
     while let Some(piece) = next_within_limit(tree, &mut total).await? {
         input.send(piece).await;
@@ -117,8 +123,7 @@ pub async fn send_live(tree: &mut Output, input: Input, must_be_exact: bool) -> 
             format!("It stays where it is, since a move would lose files. {flaws}"),
         ));
     }
-    input.finish().await;
-    Ok(())
+    Ok(input)
 }
 
 async fn next_within_limit(tree: &mut Output, total: &mut u64) -> std::result::Result<Option<bytes::Bytes>, Failure> {

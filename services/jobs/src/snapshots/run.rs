@@ -2,6 +2,7 @@
 //! has ended, so nothing can be written between two attempts.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use prost::Message;
@@ -30,12 +31,23 @@ struct Run {
     service: Arc<Service>,
     held: Arc<Held>,
     task: SnapshotTask,
+    /// A runner has been told to put a tree in place, which a cancel cannot take back.
+    is_committed: AtomicBool,
 }
 
 pub async fn run(service: Arc<Service>, held: Arc<Held>) -> Outcome {
-    let run = Run { service, task: SnapshotTask::decode(held.spec.clone()).unwrap_or_default(), held };
+    let task = SnapshotTask::decode(held.spec.clone()).unwrap_or_default();
+    let run = Run { service, task, held, is_committed: AtomicBool::new(false) };
     let attempts = persist(PATIENCE, || answer_in_time(LONGEST_ATTEMPT, Box::pin(run.attempt())));
-    match run.held.cancelled.run_until_cancelled(attempts).await {
+    let cancelled_in_time = async {
+        run.held.cancelled.cancelled().await;
+        !run.is_committed.load(Ordering::Relaxed)
+    };
+    let ended = tokio::select! {
+        ended = attempts => Some(ended),
+        true = cancelled_in_time => None,
+    };
+    match ended {
         Some(Ok(details)) => {
             run.held.describe(serde_json::Value::from(details).to_string(), 0);
             Outcome { ending: Ending::Exited.into(), exit_code: Some(0), ..Outcome::default() }
@@ -84,7 +96,7 @@ impl Run {
     }
 
     async fn copy(&self, owner: OwnerId) -> Result<JsonObject> {
-        let (Self { service, task, held }, is_a_move) = (self, self.task.action() == SnapshotAction::Move);
+        let (Self { service, task, held, .. }, is_a_move) = (self, self.task.action() == SnapshotAction::Move);
         let (id, name): (WorkspaceId, _) = (task.copy_id.parse()?, &task.name);
         let done = |copy: &WorkspaceRow, reports: &[&TransferReport]| {
             let mut data = result(format!("The workspace {name:?} is ready at the site {}.", copy.site), copy, reports);
@@ -98,6 +110,14 @@ impl Run {
                 let (caller, site) = (task.principal.clone().unwrap_or_default(), Some(task.site.as_str()));
                 let place =
                     service.choose_place(&caller, Some(&task.profile), site.filter(|site| !site.is_empty())).await?;
+                if is_a_move
+                    && !place.0.facts.isolated_profiles.contains(&place.1)
+                    && service.is_sandboxed(&self.workspace().await?).await?
+                {
+                    let message =
+                        format!("Its profile is no sandbox at the site {}. Name another with --to.", place.0.site);
+                    return Err(Failure::new(Code::IsolationUnavailable, message).into());
+                }
                 service.store.create_copy(id, owner, task, held.lease.job, place).await?
             }
         };
@@ -111,7 +131,7 @@ impl Run {
                 self.freeze(&source).await?;
             }
             let (_input, mut tree) = self.open(&source, Kind::Pack(Empty {}), is_a_move).await?;
-            let written = output.result_of(contents::send_live(&mut tree, input, is_a_move)).await?;
+            let written = output.result_of(self.commit(contents::send_live(&mut tree, input, is_a_move))).await?;
             (Some(source), [written, tree.report])
         };
         let replaced = source.filter(|_| is_a_move);
@@ -132,9 +152,24 @@ impl Run {
     }
 
     async fn fill_from_snapshot(&self, owner: OwnerId, workspace: &WorkspaceRow, halt: bool) -> Result<TransferReport> {
-        let recipe = self.service.store.recipe(owner, &self.task.snapshot).await?.ok_or_else(no_such_snapshot)?;
+        let (recipe, flaws) =
+            self.service.store.recipe(owner, &self.task.snapshot).await?.ok_or_else(no_such_snapshot)?;
         let (input, output) = self.open(workspace, Kind::Unpack(Empty {}), halt).await?;
-        Ok(output.result_of(contents::send_stored(&self.service, owner, recipe, input)).await?)
+        let mut report =
+            output.result_of(self.commit(contents::send_stored(&self.service, owner, recipe, input))).await?;
+        report.flaw_count = report.flaw_count.saturating_add(flaws.flaw_count);
+        report.flaws.extend(flaws.flaws);
+        Ok(report)
+    }
+
+    async fn commit(
+        &self,
+        sent: impl Future<Output = std::result::Result<Input, Failure>>,
+    ) -> std::result::Result<(), Failure> {
+        let input = sent.await?;
+        self.is_committed.store(true, Ordering::Relaxed);
+        input.finish().await;
+        Ok(())
     }
 
     async fn workspace(&self) -> Result<WorkspaceRow> {
@@ -151,6 +186,7 @@ impl Run {
         if !self.service.store.freeze(workspace.id, self.held.lease.job).await? {
             return Err(toolyard_catalog::access::frozen().into());
         }
+        self.service.check_not_being_copied(workspace).await?;
         let workspace = self.service.with_living_holder(workspace.clone()).await?;
         let refreshed = self.service.bus.request_within(
             EXECUTOR_LIMIT,

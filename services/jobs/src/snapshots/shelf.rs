@@ -1,6 +1,6 @@
 //! Where packs are kept: a folder, or S3. Each owner's lie apart, so nobody can learn what another has stored.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -47,11 +47,13 @@ impl Shelf {
         Ok(Some(Self { objects: Box::new(objects), folder: Some(folder) }))
     }
 
-    pub async fn packs_of(&self, owner: OwnerId) -> Result<HashSet<Uuid>, Failure> {
+    /// With their sizes.
+    pub async fn packs_of(&self, owner: OwnerId) -> Result<HashMap<Uuid, u64>, Failure> {
         self.folder.as_deref().map_or(Ok(()), data_dir::create).map_err(|error| failure(format!("{error:#}")))?;
         let listed = self.objects.list(Some(&Path::from(owner.to_string())));
-        let ids = listed
-            .try_filter_map(async |object| Ok(object.location.filename().and_then(|name| name.parse::<Uuid>().ok())));
+        let ids = listed.try_filter_map(async |object| {
+            Ok(object.location.filename().and_then(|name| Some((name.parse::<Uuid>().ok()?, object.size))))
+        });
         ids.try_collect().await.map_err(failure)
     }
 
@@ -60,7 +62,18 @@ impl Shelf {
     }
 
     pub async fn get(&self, owner: OwnerId, pack: Uuid, range: Range<u64>) -> Result<Bytes, Failure> {
-        self.objects.get_range(&path(owner, pack), range).await.map_err(|error| match error {
+        let path = path(owner, pack);
+        let read = async {
+            if let Ok(part) = self.objects.get_range(&path, range.clone()).await {
+                return Ok(part);
+            }
+            // Some S3 servers answer a range with the wrong status.
+            let whole = self.objects.get(&path).await?.bytes().await?;
+            let [start, end] =
+                [range.start, range.end].map(|at| usize::try_from(at).unwrap_or(usize::MAX).min(whole.len()));
+            Ok(whole.slice(start..end))
+        };
+        read.await.map_err(|error| match error {
             object_store::Error::NotFound { .. } => Failure::new(
                 Code::SnapshotStore,
                 "A part of the snapshot is not in the store, so nothing was changed. Every replica of the job service needs \

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use prost::Message;
 use toolyard_proto::v1::{PackIndex, SnapshotRecipe, SnapshotTask, TransferReport};
-use toolyard_proto::{OwnerId, WorkspaceId};
+use toolyard_proto::{JobId, OwnerId, WorkspaceId};
 use uuid::Uuid;
 
 use super::{Store, WorkspaceRow, comparable, decode, sql_millis};
@@ -20,21 +20,38 @@ pub struct SnapshotRow {
     pub created_at: DateTime<Utc>,
     pub entries: i64,
     pub bytes: i64,
+    pub is_complete: bool,
 }
 
 impl Store {
     /// Those that are whole, the newest first.
     pub async fn snapshots(&self, owner: OwnerId) -> sqlx::Result<Vec<SnapshotRow>> {
-        let sql =
-            "SELECT id, workspace, workspace_name, profile, description, created_at, entries, bytes FROM snapshots
+        let sql = "SELECT id, workspace, workspace_name, profile, description, created_at, entries, bytes,
+                       flaws IS NULL AS is_complete FROM snapshots
                    WHERE owner = $1 AND recipe IS NOT NULL ORDER BY created_at DESC";
         sqlx::query_as(sql).bind(owner).fetch_all(&self.pool).await
     }
 
-    pub async fn recipe(&self, owner: OwnerId, id: &str) -> sqlx::Result<Option<SnapshotRecipe>> {
-        let sql = "SELECT recipe FROM snapshots WHERE owner = $1 AND id = $2 AND recipe IS NOT NULL";
-        let recipe: Option<Vec<u8>> = sqlx::query_scalar(sql).bind(owner).bind(id).fetch_optional(&self.pool).await?;
-        Ok(recipe.as_deref().map(decode))
+    /// With what it left out.
+    pub async fn recipe(&self, owner: OwnerId, id: &str) -> sqlx::Result<Option<(SnapshotRecipe, TransferReport)>> {
+        let sql =
+            "SELECT recipe, coalesce(flaws, '') FROM snapshots WHERE owner = $1 AND id = $2 AND recipe IS NOT NULL";
+        let found: Option<(Vec<u8>, Vec<u8>)> =
+            sqlx::query_as(sql).bind(owner).bind(id).fetch_optional(&self.pool).await?;
+        Ok(found.map(|(recipe, flaws)| (decode(&recipe), decode(&flaws))))
+    }
+
+    pub async fn stop_reusing(&self, recipe: &SnapshotRecipe) -> sqlx::Result<()> {
+        let update = sqlx::query("UPDATE snapshot_packs SET chunks = '' WHERE id = ANY($1)");
+        update.bind(packs_of(recipe)).execute(&self.pool).await.map(drop)
+    }
+
+    /// The unfinished jobs of the kind `snapshot`.
+    pub async fn snapshot_tasks(&self) -> sqlx::Result<Vec<(JobId, SnapshotTask)>> {
+        let sql = "SELECT id, spec FROM jobs WHERE completed_at IS NULL AND sort = 'orchestration' AND kind = $1";
+        let jobs: Vec<(JobId, Vec<u8>)> =
+            sqlx::query_as(sql).bind(crate::snapshots::KIND).fetch_all(&self.pool).await?;
+        Ok(jobs.into_iter().map(|(id, spec)| (id, decode(&spec))).collect())
     }
 
     /// Returns the packs that it may use.
@@ -89,14 +106,13 @@ impl Store {
         report: &TransferReport,
     ) -> sqlx::Result<bool> {
         let sql = "WITH done AS (
-                       UPDATE snapshots SET recipe = $2, entries = $3, bytes = $4, created_at = now()
+                       UPDATE snapshots SET recipe = $2, entries = $3, bytes = $4, flaws = $6, created_at = now()
                        WHERE id = $1 AND recipe IS NULL RETURNING id
                    ), unused AS (DELETE FROM snapshot_uses WHERE snapshot = (SELECT id FROM done) AND pack <> ALL($5))
                    SELECT EXISTS (SELECT FROM snapshots WHERE id = $1)";
-        let packs: std::collections::BTreeSet<_> =
-            recipe.spans.iter().filter_map(|span| Uuid::from_slice(&span.pack).ok()).collect();
+        let flaws = (report.flaw_count > 0).then(|| report.encode_to_vec());
         let finish = sqlx::query_scalar(sql).bind(id).bind(recipe.encode_to_vec()).bind(report.entries.cast_signed());
-        finish.bind(report.bytes.cast_signed()).bind(Vec::from_iter(packs)).fetch_one(&self.pool).await
+        finish.bind(report.bytes.cast_signed()).bind(packs_of(recipe)).bind(flaws).fetch_one(&self.pool).await
     }
 
     /// One of the owner's, or all. Returns how many.
@@ -128,4 +144,9 @@ impl Store {
     pub async fn forget_litter(&self, pack: Uuid) -> sqlx::Result<()> {
         sqlx::query("DELETE FROM snapshot_litter WHERE id = $1").bind(pack).execute(&self.pool).await.map(drop)
     }
+}
+
+fn packs_of(recipe: &SnapshotRecipe) -> Vec<Uuid> {
+    let packs = recipe.spans.iter().filter_map(|span| Uuid::from_slice(&span.pack).ok());
+    std::collections::BTreeSet::from_iter(packs).into_iter().collect()
 }

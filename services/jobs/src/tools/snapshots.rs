@@ -91,6 +91,7 @@ pub async fn list(service: &Service, owner: OwnerId) -> Result<Vec<Value>> {
             "expires_at": timestamp(snapshot.created_at + service.settings.snapshot_retention),
             "entries": snapshot.entries,
             "bytes": snapshot.bytes,
+            "complete": snapshot.is_complete,
         })
     };
     Ok(service.store.snapshots(owner).await?.into_iter().map(describe).collect())

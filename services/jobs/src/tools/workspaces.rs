@@ -23,17 +23,23 @@ const LOOK_FOR: Duration = Duration::from_secs(10);
 
 pub async fn manage(service: &Service, call: &ToolCall) -> Result<Reply> {
     let (args, began): (ManageWorkspace, _) = (arguments_of(call)?, std::time::Instant::now());
+    let (takes_snapshot, takes_from) = match args.action {
+        WorkspaceAction::Restore | WorkspaceAction::DeleteSnapshot => (true, false),
+        WorkspaceAction::Fork => (true, args.snapshot.is_none()),
+        _ => (false, false),
+    };
+    // Or a slip would delete or roll back something else than was meant.
+    if (args.snapshot.is_some() && !takes_snapshot) || (args.from.is_some() && !takes_from) {
+        let uses = "`snapshot` is an id for restore, delete_snapshot or fork, and `from` is for a fork that has none";
+        return Err(
+            Failure::invalid(format!("Nothing was done: {uses}. Label a new snapshot with `description`.")).into()
+        );
+    }
     let task = match args.action {
         WorkspaceAction::Snapshot => promptly(Box::pin(snapshots::take(service, call, &args))).await?,
         WorkspaceAction::Restore => promptly(Box::pin(snapshots::restore(service, call, &args))).await?,
         WorkspaceAction::Fork => promptly(Box::pin(snapshots::fork(service, call, &args))).await?,
         WorkspaceAction::DeleteSnapshot => return promptly(Box::pin(snapshots::delete(service, call, &args))).await,
-        // Or a slip of the action would delete the workspace itself.
-        _ if args.snapshot.is_some() || args.from.is_some() => {
-            let message =
-                "Nothing was done: `snapshot` goes with restore, fork and delete_snapshot, and `from` with fork.";
-            return Err(Failure::invalid(message).into());
-        }
         _ => return Ok(answer_in_time(EXECUTOR_LIMIT, Box::pin(change(service, call, &args))).await?),
     };
     snapshots::see_through(service, call.job_id()?, task, call.may_wait(NO_LIMIT).saturating_sub(began.elapsed())).await

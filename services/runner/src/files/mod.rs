@@ -28,6 +28,8 @@ pub use self::place::Place;
 use crate::gate::Attachment;
 use crate::sys;
 
+/// Of a file that is being written, and will take another's name.
+pub const STAGED_PREFIX: &str = ".toolyard-staged-";
 const QUICK_READ_BYTES: u64 = 64 << 10;
 
 pub async fn call(tool: ToolId, call: ToolCall, attachment: Arc<Attachment>) -> Result<Reply, Failure> {

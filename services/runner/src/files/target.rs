@@ -206,8 +206,10 @@ impl<'a> Target<'a> {
     pub fn stage_empty(&self) -> Result<NamedTempFile, Failure> {
         self.check_links()?;
         let permissions = sys::new_file_permissions(self.existing.is_some());
-        let staged =
-            tempfile::Builder::new().prefix(".toolyard-").permissions(permissions).tempfile_in(parent(&self.path));
+        let staged = tempfile::Builder::new()
+            .prefix(super::STAGED_PREFIX)
+            .permissions(permissions)
+            .tempfile_in(parent(&self.path));
         staged.map_err(|error| self.unreplaceable(error))
     }
 

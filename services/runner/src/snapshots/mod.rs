@@ -7,7 +7,7 @@ mod unpack;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use toolyard_catalog::{Code, Failure, excerpt};
+use toolyard_catalog::{Failure, excerpt};
 use toolyard_proto::v1::{RunnerConfig, TransferReport};
 
 pub use self::pack::pack;
@@ -21,22 +21,14 @@ const MAX_FLAWS_NAMED: usize = 20;
 pub struct Roots(Vec<(&'static str, PathBuf)>);
 
 impl Roots {
-    pub fn of(config: &RunnerConfig, state_dir: &Path) -> Result<Self, Failure> {
+    pub fn of(config: &RunnerConfig) -> Result<Self, Failure> {
         let real = |given| {
             let place = Place::new(config, given)?;
             fs::canonicalize(&place.path).map_err(|error| place.failure(error))
         };
         let (folder, home) = (real("")?, config.sandbox.as_ref().map(|_| real("~")).transpose()?);
         let home = home.filter(|home| !home.starts_with(&folder) && !folder.starts_with(home));
-        let roots = Vec::from_iter([("workspace", folder)].into_iter().chain(home.map(|home| ("home", home))));
-        let state_dir = fs::canonicalize(state_dir).unwrap_or_default();
-        if let Some((_, root)) = roots.iter().find(|(_, root)| state_dir.starts_with(root)) {
-            let advice = "Use a workspace made by devbox_workspace, or move TOOLYARD_DATA_DIR out of it.";
-            let message =
-                format!("{} holds the server's own data, so it is not copied or replaced. {advice}", root.display());
-            return Err(Failure::new(Code::NotPermitted, message));
-        }
-        Ok(Self(roots))
+        Ok(Self(Vec::from_iter([("workspace", folder)].into_iter().chain(home.map(|home| ("home", home))))))
     }
 
     fn folders(&self) -> impl DoubleEndedIterator<Item = &Path> {

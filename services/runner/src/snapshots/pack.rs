@@ -12,6 +12,7 @@ use toolyard_proto::PIPE_PIECE_BYTES;
 use toolyard_proto::v1::{SnapshotBatch, SnapshotEntry, SnapshotEntryKind, TransferReport};
 
 use super::{Roots, note_flaw, staging};
+use crate::files::STAGED_PREFIX;
 use crate::sys;
 
 /// A file of this size or more ends its batch, and is streamed.
@@ -62,6 +63,9 @@ pub fn pack(roots: &Roots, output: impl Write) -> Result<TransferReport, Failure
 fn listing(folder: &Path) -> io::Result<Vec<(PathBuf, bool)>> {
     let entry = |entry: fs::DirEntry| (entry.path(), entry.file_type().is_ok_and(|kind| kind.is_file()));
     let mut entries: Vec<_> = fs::read_dir(folder)?.map(|found| found.map(entry)).collect::<io::Result<_>>()?;
+    let is_staged =
+        |path: &Path| path.file_name().unwrap_or_default().as_encoded_bytes().starts_with(STAGED_PREFIX.as_bytes());
+    entries.retain(|(path, is_file)| !(*is_file && is_staged(path)));
     entries.sort_unstable_by(|one, other| other.0.as_os_str().cmp(one.0.as_os_str()));
     Ok(entries)
 }

@@ -7,14 +7,23 @@ use tokio::time::Instant;
 use vt100::{Parser, Screen};
 
 const MAX_UNREAD_BYTES: usize = 64 << 10;
+const SWITCH_SCREEN: &[u8] = b"\x1b[?1049";
 
 pub struct Display {
     parser: Parser<Answers>,
     unread: VecDeque<u8>,
-    /// Of all output so far.
-    pub total_bytes: u64,
+    total_bytes: u64,
+    /// Of the output that is lines of text: how much there has been, and how much has been read.
+    line_bytes: u64,
     read_bytes: u64,
     pub last_output: Instant,
+}
+
+/// A moment in the output. The default is its start.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Position {
+    total_bytes: u64,
+    line_bytes: u64,
 }
 
 /// Programs that ask a terminal something wait for its answer.
@@ -36,23 +45,32 @@ impl vt100::Callbacks for Answers {
 impl Display {
     pub fn new(rows: u16, cols: u16) -> Self {
         let parser = Parser::new_with_callbacks(at_least_one(rows), at_least_one(cols), 0, Answers::default());
-        Self { parser, unread: VecDeque::new(), total_bytes: 0, read_bytes: 0, last_output: Instant::now() }
+        Self {
+            parser,
+            unread: VecDeque::new(),
+            total_bytes: 0,
+            line_bytes: 0,
+            read_bytes: 0,
+            last_output: Instant::now(),
+        }
     }
 
     /// Returns what to answer the program.
     pub fn show(&mut self, output: &[u8]) -> String {
-        let was_full_screen = self.screen().alternate_screen();
-        self.parser.process(output);
-        self.unread.extend(output);
+        let starts = memchr::memmem::find_iter(output, SWITCH_SCREEN).chain([output.len()]);
+        let mut rest = output;
+        for end in starts {
+            let (part, after) = rest.split_at(end + rest.len() - output.len());
+            self.parser.process(part);
+            // What a full-screen program draws is no lines of text, and goes with its screen.
+            if !self.screen().alternate_screen() {
+                self.unread.extend(part);
+                self.line_bytes += part.len() as u64;
+            }
+            rest = after;
+        }
         self.unread.drain(..self.unread.len().saturating_sub(MAX_UNREAD_BYTES));
         (self.total_bytes, self.last_output) = (self.total_bytes + output.len() as u64, Instant::now());
-        // What a full-screen program drew is no lines of text, and went with its screen.
-        if was_full_screen || self.screen().alternate_screen() {
-            let end = memchr::memmem::rfind(output, b"\x1b[?1049l").filter(|_| !self.screen().alternate_screen());
-            let after = end.map_or(&[][..], |end| &output[end..]);
-            self.unread = after.iter().copied().collect();
-            self.read_bytes = self.total_bytes - after.len() as u64;
-        }
         std::mem::take(&mut self.parser.callbacks_mut().0)
     }
 
@@ -60,9 +78,13 @@ impl Display {
         self.parser.screen()
     }
 
-    /// The unread output that came after the first `skipped` bytes, as the text that it leaves on each line.
-    pub fn output_after(&mut self, skipped: u64) -> String {
-        let wanted = usize::try_from(self.total_bytes - skipped).unwrap_or(usize::MAX);
+    pub fn position(&self) -> Position {
+        Position { total_bytes: self.total_bytes, line_bytes: self.line_bytes }
+    }
+
+    /// The unread output since then, as the text that it leaves on each line.
+    pub fn output_after(&mut self, position: Position) -> String {
+        let wanted = usize::try_from(self.line_bytes - position.line_bytes).unwrap_or(usize::MAX);
         let (cols, unread) = (self.screen().size().1, self.unread.make_contiguous());
         let unread = &unread[unread.len().saturating_sub(wanted)..];
         let unread = &unread[toolyard_catalog::text::unfinished_start(unread)..];
@@ -72,11 +94,11 @@ impl Display {
 
     /// Returns how many bytes were dropped unread.
     pub fn mark_read(&mut self) -> u64 {
-        let dropped = self.total_bytes - self.read_bytes - self.unread.len() as u64;
+        let dropped = self.line_bytes - self.read_bytes - self.unread.len() as u64;
         // The start of a character waits for its rest.
         let kept = toolyard_catalog::text::unfinished_end(self.unread.make_contiguous());
         self.unread.drain(..self.unread.len() - kept);
-        self.read_bytes = self.total_bytes - kept as u64;
+        self.read_bytes = self.line_bytes - kept as u64;
         dropped
     }
 }
@@ -107,12 +129,15 @@ mod tests {
         let mut display = Display::new(5, 20);
         display
             .show(format!("10%\r99%\r\x1b[Kdone\r\n\x1b[31m{}\x1b[0m\r\nab\x08c\r\n>>> ", "x".repeat(200)).as_bytes());
-        assert_eq!(display.output_after(0), format!("done\n{}\nac\n>>> ", "x".repeat(200)));
+        assert_eq!(display.output_after(Position::default()), format!("done\n{}\nac\n>>> ", "x".repeat(200)));
         assert_eq!(display.show(b"\x1b[6n\xC3"), "\x1b[5;5R");
         assert_eq!(display.mark_read(), 0);
         display.show(b"\xA9");
-        assert_eq!(display.output_after(0), "é");
+        assert_eq!(display.output_after(Position::default()), "é");
         display.show(&[b'y'; MAX_UNREAD_BYTES]);
         assert_eq!(display.mark_read(), 2);
+        display.show(b"before\r\n\x1b[?1049hdrawn");
+        display.show(b"drawn\x1b[?1049lafter");
+        assert_eq!(display.output_after(Position::default()), "before\nafter");
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use toolyard_catalog::args::{self, TerminalAction, TerminalView};
 use toolyard_catalog::{JsonObject, Reply, object, text};
 
-use super::display::Display;
+use super::display::{Display, Position};
 use super::terminal::Terminal;
 use crate::gate::Attachment;
 use crate::sys;
@@ -17,11 +17,11 @@ use crate::sys;
 const FIRST_OUTPUT_WITHIN: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
-/// `before` is how much output there had been when the call typed or started something.
+/// `before` is where the output was when the call typed or started something.
 pub async fn look(
     terminal: &Terminal,
     args: &args::Terminal,
-    before: Option<u64>,
+    before: Option<Position>,
     limit: Duration,
     attachment: &Attachment,
 ) -> Reply {
@@ -30,9 +30,10 @@ pub async fn look(
     let mut data = facts(terminal);
     let mut display = terminal.display.lock();
     let is_screen = shows_screen(&display, args);
-    let all = if is_screen { display.screen().contents() } else { display.output_after(0) };
+    let all = if is_screen { display.screen().contents() } else { display.output_after(Position::default()) };
     let shown = text::suffix(&all, attachment.config.max_output_chars);
-    let unread = display.mark_read();
+    // The lines from before a full-screen program wait for its end.
+    let unread = if is_screen && display.screen().alternate_screen() { 0 } else { display.mark_read() };
     let dropped = (all.len() - shown.len()) as u64 + if is_screen { 0 } else { unread };
     data.extend(object! { "view": if is_screen { "screen" } else { "output" }, "waited_for": waited });
     if is_screen {
@@ -74,13 +75,13 @@ fn shows_screen(display: &Display, args: &args::Terminal) -> bool {
     args.view.map_or(display.screen().alternate_screen(), |view| view == TerminalView::Screen)
 }
 
-async fn wait(terminal: &Terminal, args: &args::Terminal, before: Option<u64>) -> &'static str {
+async fn wait(terminal: &Terminal, args: &args::Terminal, before: Option<Position>) -> &'static str {
     let (began, pattern, mut searched) = (Instant::now(), args.wait_for.as_deref().and_then(pattern), before);
     while !terminal.ended.is_cancelled() {
         {
             let mut display = terminal.display.lock();
-            let has_news = searched.replace(display.total_bytes) != Some(display.total_bytes);
-            let least = if before == Some(display.total_bytes) { FIRST_OUTPUT_WITHIN } else { Duration::ZERO };
+            let has_news = searched.replace(display.position()) != Some(display.position());
+            let least = if before == Some(display.position()) { FIRST_OUTPUT_WITHIN } else { Duration::ZERO };
             let quiet = Duration::from_millis(args.quiet_ms).max(least);
             match &pattern {
                 Some(pattern) if has_news && is_shown(pattern, &mut display, args, before) => return "pattern",
@@ -99,12 +100,12 @@ fn pattern(source: &str) -> Option<RegexMatcher> {
     build(false).or_else(|_| build(true)).ok()
 }
 
-fn is_shown(pattern: &RegexMatcher, display: &mut Display, args: &args::Terminal, before: Option<u64>) -> bool {
+fn is_shown(pattern: &RegexMatcher, display: &mut Display, args: &args::Terminal, before: Option<Position>) -> bool {
     let shown = if shows_screen(display, args) {
         display.screen().contents()
     } else {
         // The echo of a line that was entered is not the answer to it.
-        let output = display.output_after(before.unwrap_or(0));
+        let output = display.output_after(before.unwrap_or_default());
         let typed =
             args.input.split_once('\n').map(|(line, _)| line).or(args.keys.first().map(|_| args.input.as_str()));
         match output.split_once('\n').unwrap_or((&output, "")) {
@@ -112,7 +113,9 @@ fn is_shown(pattern: &RegexMatcher, display: &mut Display, args: &args::Terminal
             _ => output,
         }
     };
+    // A prompt such as `$ ` is a regular expression too, but not the one that was meant.
     pattern.is_match(shown.as_bytes()).unwrap_or(false)
+        || args.wait_for.as_ref().is_some_and(|text| shown.contains(text))
 }
 
 /// It may follow a prompt that was drawn again, or still be arriving.

@@ -57,7 +57,7 @@ impl Terminals {
             _ => self.find(owner, args.terminal_id.as_deref())?,
         };
         *terminal.last_used.lock() = tokio::time::Instant::now();
-        let before = (args.action != TerminalAction::Read).then(|| terminal.display.lock().total_bytes);
+        let before = (args.action != TerminalAction::Read).then(|| terminal.display.lock().position());
         send(&terminal, &args).await?;
         if args.action == TerminalAction::Close {
             terminal.close().await;
