@@ -16,8 +16,10 @@ use x11rb::wrapper::ConnectionExt as _;
 use super::action::{CAPS_LOCK, Keysym, SHIFT};
 use super::x11::Session;
 
-/// A program looks a key up only when it comes to handle it, so a borrowed one keeps its meaning this long.
+/// A program looks a key up only when it comes to handle it, so a borrowed one keeps its meaning this long:
+/// before it is needed for another character, and at the end.
 const BORROW_FOR: Duration = Duration::from_millis(250);
+const BORROW_AT_LAST_FOR: Duration = Duration::from_secs(1);
 /// In a pointer's state: which of several keyboard layouts is on.
 const LAYOUT_BITS: u16 = 0x6000;
 
@@ -164,7 +166,7 @@ impl<'a> Hands<'a> {
             return Ok((self.spare[index], false));
         }
         if self.borrowed.len() == self.spare.len() {
-            self.give_back()?;
+            self.give_back(BORROW_FOR)?;
         }
         let code = *self
             .spare
@@ -175,9 +177,9 @@ impl<'a> Hands<'a> {
         Ok((code, false))
     }
 
-    fn give_back(&mut self) -> Result<()> {
+    fn give_back(&mut self, after: Duration) -> Result<()> {
         if !self.borrowed.is_empty() {
-            sleep(BORROW_FOR);
+            sleep(after);
         }
         for (code, _) in self.spare.iter().zip(self.borrowed.drain(..)) {
             self.session.connection.change_keyboard_mapping(1, *code, 2, &[0, 0])?;
@@ -192,7 +194,7 @@ impl Drop for Hands<'_> {
         if self.restores_caps_lock {
             let _ = self.tap(CAPS_LOCK);
         }
-        let _ = self.give_back();
+        let _ = self.give_back(BORROW_AT_LAST_FOR);
         if is_let_go {
             let _ = self.note.set_len(0);
         }

@@ -21,6 +21,7 @@ pub struct WorkspaceRow {
     has_storage: bool,
     job: Option<i64>,
     is_copy: bool,
+    /// What a move left behind stays so, for an executor that has not heard of the move.
     pub is_frozen: bool,
     cut_off: bool,
     pub owner_name: String,
@@ -41,8 +42,8 @@ macro_rules! select_workspaces {
         concat!(
             "SELECT id, owner, host_seat, name, profile, site, executor, epoch, description, last_used_at, report,
                     folder, has_storage, job, is_copy, cut_off, owner_name, readers, writers,
-                 (frozen_by IS NOT NULL AND EXISTS (SELECT FROM jobs WHERE seq = frozen_by AND completed_at IS NULL))
-                     AS is_frozen,
+                 (frozen_by IS NOT NULL
+                     AND (is_copy OR EXISTS (SELECT FROM jobs WHERE seq = frozen_by AND completed_at IS NULL))) AS is_frozen,
                     greatest(extract(epoch FROM now() - last_used_at), 0)::bigint AS idle_seconds,
                     (SELECT draining FROM sites WHERE sites.id = site) AS draining,
                     (SELECT main_folder FROM sites WHERE sites.id = site) AS main_folder
