@@ -6,25 +6,28 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use toolyard_proto::v1::ToolCall;
 
-use crate::{Failure, JsonObject, ToolId, excerpt, nearest};
+use crate::{Failure, JsonObject, excerpt, nearest};
 
-/// Other tools' names for our arguments. Ignoring one would run in the wrong folder, or overwrite a file.
-const MISLEADING: &[(&str, &str)] = &[
-    ("cwd", "working_dir"),
-    ("dir", "working_dir"),
-    ("directory", "working_dir"),
-    ("workdir", "working_dir"),
-    ("workingDir", "working_dir"),
-    ("working_directory", "working_dir"),
-    ("mode", "append"),
+/// Other programs' names for our arguments. A row applies to the tools that have the argument meant.
+const OTHER_NAMES: &[(&str, &str, IfIgnored)] = &[
+    ("cwd", "working_dir", IfIgnored::Harms),
+    ("dir", "working_dir", IfIgnored::Harms),
+    ("directory", "working_dir", IfIgnored::Harms),
+    ("workdir", "working_dir", IfIgnored::Harms),
+    ("workingDir", "working_dir", IfIgnored::Harms),
+    ("working_directory", "working_dir", IfIgnored::Harms),
+    ("mode", "append", IfIgnored::Harms),
+    ("offset", "start_line", IfIgnored::WastesACall),
+    ("limit", "max_lines", IfIgnored::WastesACall),
+    ("include", "glob", IfIgnored::WastesACall),
 ];
 
-/// The same, where ignoring one only wastes a call.
-pub(crate) const HARMLESS: &[(ToolId, &str, &str)] = &[
-    (ToolId::ReadFile, "offset", "start_line"),
-    (ToolId::ReadFile, "limit", "max_lines"),
-    (ToolId::SearchFiles, "include", "glob"),
-];
+#[derive(PartialEq)]
+enum IfIgnored {
+    /// It would run in the wrong folder, or overwrite a file.
+    Harms,
+    WastesACall,
+}
 
 /// Devbox's arguments for product offers, which are not provided, each with the value that asks for nothing.
 const IDLE: &[(&str, &str)] = &[
@@ -39,8 +42,15 @@ const IDLE: &[(&str, &str)] = &[
 pub struct Checked {
     /// Of the right types, in range, and with defaults filled in.
     pub arguments: JsonObject,
-    /// Unknown arguments that were left out.
-    pub ignored: Vec<String>,
+    pub ignored: Ignored,
+}
+
+/// Unknown arguments that were left out.
+#[derive(Debug, Default)]
+pub struct Ignored {
+    pub(crate) names: Vec<String>,
+    /// Some of those names, each with the argument that was meant.
+    pub(crate) meant: Vec<(&'static str, &'static str)>,
 }
 
 /// A call's arguments, for its handler.
@@ -122,14 +132,15 @@ impl Rules {
             return Err(refusal(&path, format!("`{path}` is required: {}.{hint}", rule.expectation())));
         }
         let has = |name: &str| self.properties.iter().any(|property| property.name == name);
-        if let Some((stray, meant)) =
-            MISLEADING.iter().find(|(stray, meant)| ignored.iter().any(|name| name == stray) && has(meant))
-        {
+        let known =
+            OTHER_NAMES.iter().filter(|(stray, meant, _)| ignored.iter().any(|name| name == stray) && has(meant));
+        if let Some((stray, meant, _)) = known.clone().find(|(.., if_ignored)| *if_ignored == IfIgnored::Harms) {
             return Err(refusal(stray, format!("`{stray}` is not an argument; did you mean `{meant}`?")));
         }
+        let meant = known.map(|(stray, meant, _)| (*stray, *meant)).collect();
         match ignored.first() {
             Some(name) if strict => Err(refusal(name, self.unknown(name))),
-            _ => Ok(Checked { arguments, ignored }),
+            _ => Ok(Checked { arguments, ignored: Ignored { names: ignored, meant } }),
         }
     }
 
@@ -358,7 +369,14 @@ mod tests {
 
     #[test]
     fn unknown_arguments_are_reported_and_only_strict_tools_refuse_them() {
-        assert_eq!(check("devbox_exec", json!({ "command": "ls", "why": "/", "x": null })).unwrap().ignored, ["why"]);
+        assert_eq!(
+            check("devbox_exec", json!({ "command": "ls", "why": "/", "x": null })).unwrap().ignored.names,
+            ["why"]
+        );
+        let meant =
+            |tool| check(tool, json!({ "path": "a", "pattern": "a", "include": "*.rs" })).unwrap().ignored.meant;
+        assert_eq!(meant("devbox_search_files"), [("include", "glob")]);
+        assert_eq!(meant("devbox_read_file"), []);
         let edit = json!({ "path": "a", "edits": [{ "old_text": "a", "new_text": "b", "replaceAll": true }] });
         let message = check("devbox_edit_file", edit).unwrap_err().message;
         assert_eq!(message, "`edits[0].replaceAll` is not an argument; did you mean `replace_all`?");

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 use toolyard_proto::InvalidId;
 use toolyard_proto::v1::{Ending, Fault, Keep, Outcome, OutputShape, ShapedOutput, ToolResult};
 
-use crate::arguments::HARMLESS;
-use crate::{Code, JsonObject, ToolId};
+use crate::{Code, Ignored, JsonObject};
 
 /// A result in the making.
 #[derive(Debug, Default)]
@@ -36,15 +35,13 @@ impl Reply {
         self.summary.push_str(sentence);
     }
 
-    pub fn note_ignored(&mut self, tool: ToolId, arguments: Vec<String>) {
-        if !arguments.is_empty() {
-            self.note(&format!("Ignored, as not arguments of this tool: {}.", arguments.join(", ")));
-            for (of, stray, meant) in HARMLESS {
-                if *of == tool && arguments.iter().any(|name| name == stray) {
-                    self.note(&format!("Use `{meant}` for `{stray}`."));
-                }
+    pub fn note_ignored(&mut self, Ignored { names, meant }: Ignored) {
+        if !names.is_empty() {
+            self.note(&format!("Ignored, as not arguments of this tool: {}.", names.join(", ")));
+            for (stray, meant) in meant {
+                self.note(&format!("Use `{meant}` for `{stray}`."));
             }
-            self.data.insert("ignored_arguments".to_owned(), arguments.into());
+            self.data.insert("ignored_arguments".to_owned(), names.into());
         }
     }
 

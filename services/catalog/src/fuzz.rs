@@ -24,7 +24,7 @@ fn checked_arguments_pass_a_second_check_and_refusals_are_short() {
         };
         let Some(tool) = catalog.get(name) else { return false };
         let checked = tool.check(given.clone()).inspect_err(|failure| assert!(failure.message.len() < 1500));
-        checked.inspect(|first| assert!(tool.check(first.arguments.clone()).unwrap().ignored.is_empty())).is_ok()
+        checked.inspect(|first| assert!(tool.check(first.arguments.clone()).unwrap().ignored.names.is_empty())).is_ok()
     });
 }
 

@@ -21,7 +21,7 @@ pub mod text;
 mod tools;
 mod twins;
 
-pub use arguments::{Checked, arguments_of};
+pub use arguments::{Checked, Ignored, arguments_of};
 pub use codes::Code;
 pub use envelope::{Envelope, Failure, MAX_IMAGE_BYTES, Reply, image_type, output_report, timestamp};
 pub use reference::reference_page;

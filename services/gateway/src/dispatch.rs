@@ -91,7 +91,7 @@ impl Service {
                 "The folder in `program` is ignored: this is the {name} on PATH. A shell line can run another."
             ));
         }
-        reply.note_ignored(tool.id, ignored);
+        reply.note_ignored(ignored);
         Ok(reply)
     }
 

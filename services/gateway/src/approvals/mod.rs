@@ -65,7 +65,7 @@ impl Service {
         };
         let approval = self.ask_service(subjects::ask_approval, &ask).await;
         let mut reply = answer(approval.map_err(|error| jobs_failure(error, true))?, &job_id);
-        reply.note_ignored(definition.tool.id, ignored);
+        reply.note_ignored(ignored);
         if reply.ok {
             // Their own results would be missing, which their envelopes take for an error.
             match definition.tool.route {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::sync::CancellationToken;
-use toolyard_catalog::{Checked, Code, Definition, Failure, JsonObject, Reply, Scopes};
+use toolyard_catalog::{Checked, Code, Definition, Failure, Ignored, JsonObject, Reply, Scopes};
 use toolyard_common::calls::{TASKS_PATIENCE, persist};
 use toolyard_common::lifecycle::Tasks;
 use toolyard_common::orchestration::{Held, Worker};
@@ -153,7 +153,7 @@ async fn make(
             // A cancel goes to the job that the call becomes, where it is confirmed. Other calls end soon.
             cancelled: &CancellationToken::new(),
         };
-        service.dispatch(outbound, Checked { arguments, ignored: Vec::new() }).await
+        service.dispatch(outbound, Checked { arguments, ignored: Ignored::default() }).await
     };
     let reply = answer.await.unwrap_or_else(Reply::from);
     service.record_call(entry, began, (!reply.ok).then(|| (reply.code(), reply.summary.as_str())));
