@@ -16,15 +16,41 @@ use crate::backend::{Isolation, Orphans};
 /// A living executor is off the bus too for a moment, as it starts and when NATS does.
 const LOST_AFTER: Duration = Duration::from_secs(10);
 
-/// The executors that the last look did not find on the bus, and since when no look has.
-type Missing = BTreeMap<ExecutorId, Instant>;
+/// The executors that are not on the bus, each with the time since when no look has found it.
+#[derive(Default)]
+struct Missing {
+    last_look: BTreeMap<ExecutorId, Instant>,
+    this_look: BTreeMap<ExecutorId, Instant>,
+}
+
+impl Missing {
+    async fn is_lost(&mut self, worker: &Worker, executor: ExecutorId) -> bool {
+        let presence = Executor(&worker.site.id, executor).presence();
+        let answer = worker.bus.request_within(Duration::from_secs(1), presence, &Empty {}).await;
+        if !matches!(answer, Err(BusError::NoResponders)) {
+            return false;
+        }
+        let since = self.last_look.get(&executor).copied().unwrap_or_else(|| {
+            tracing::info!(%executor, "an executor is missing; its code sandboxes are removed unless it returns");
+            Instant::now()
+        });
+        self.this_look.insert(executor, since);
+        since.elapsed() >= LOST_AFTER
+    }
+
+    /// Returns the longest that the next look should wait.
+    fn end_look(&mut self) -> Duration {
+        let is_in_doubt = self.this_look.keys().any(|executor| !self.last_look.contains_key(executor));
+        self.last_look = std::mem::take(&mut self.this_look);
+        if is_in_doubt { LOST_AFTER } else { Duration::MAX }
+    }
+}
 
 pub async fn keep_removing(worker: Arc<Worker>) {
-    let (mut reported, mut missing) = (BTreeSet::new(), Missing::new());
+    let (mut reported, mut missing) = (BTreeSet::new(), Missing::default());
     loop {
-        let before = std::mem::take(&mut missing);
         for isolation in worker.backends.isolations() {
-            match remove(&worker, isolation, &before, &mut missing).await {
+            match remove(&worker, isolation, &mut missing).await {
                 Ok(orphans) => {
                     for workspace in orphans.unknown.into_iter().filter(|id| reported.insert(*id)) {
                         tracing::warn!(%workspace, "the database does not know this workspace; its volumes are kept");
@@ -33,17 +59,11 @@ pub async fn keep_removing(worker: Arc<Worker>) {
                 Err(error) => tracing::debug!("orphans stay for now: {error:#}"),
             }
         }
-        let is_in_doubt = missing.keys().any(|executor| !before.contains_key(executor));
-        tokio::time::sleep(worker.settings.maintenance.min(if is_in_doubt { LOST_AFTER } else { Duration::MAX })).await;
+        tokio::time::sleep(worker.settings.maintenance.min(missing.end_look())).await;
     }
 }
 
-async fn remove(
-    worker: &Worker,
-    isolation: &dyn Isolation,
-    before: &Missing,
-    missing: &mut Missing,
-) -> Result<Orphans> {
+async fn remove(worker: &Worker, isolation: &dyn Isolation, missing: &mut Missing) -> Result<Orphans> {
     // Before the question, so that a workspace made meanwhile is not among them.
     let inventory = isolation.inventory().await?;
     let found = BTreeSet::from_iter(inventory.workspaces);
@@ -53,17 +73,8 @@ async fn remove(
     let (deleted, unknown) = not_living.partition(|id| census.deleted.contains(&id.to_string()));
     let mut orphans = Orphans { deleted, unknown, lost_executors: Vec::new() };
     for executor in BTreeSet::from_iter(inventory.executors).into_iter().filter(|id| *id != worker.id) {
-        let answer = worker
-            .bus
-            .request_within(Duration::from_secs(1), Executor(&worker.site.id, executor).presence(), &Empty {})
-            .await;
-        if matches!(answer, Err(BusError::NoResponders)) {
-            let since = before.get(&executor).copied().unwrap_or_else(|| {
-                tracing::info!(%executor, "an executor is missing; its code sandboxes are removed unless it returns");
-                Instant::now()
-            });
-            missing.insert(executor, since);
-            orphans.lost_executors.extend((since.elapsed() >= LOST_AFTER).then_some(executor));
+        if missing.is_lost(worker, executor).await {
+            orphans.lost_executors.push(executor);
         }
     }
     isolation.remove_orphans(&orphans).await?;

@@ -84,10 +84,7 @@ pub async fn run(worker: &Arc<Worker>, call: &ToolCall) -> Result<Reply, Failure
     };
     // What is left after this is for the program.
     let ready_by = patience.saturating_sub(limits.timeout()).max(patience / 2);
-    if call.only_if_room && pool.runtime.backend.isolation().is_some_and(|isolation| !isolation.is_cleared()) {
-        return Err(Failure::new(Code::Busy, "The worker is not ready for runs, so nothing was run."));
-    }
-    let _permit = admit(worker, call, ready_by).await?;
+    let _permit = admit(worker, pool, call, ready_by).await?;
 
     if let Some(cause) = pool.runtime.backend.isolation().and_then(|isolation| isolation.refusal()) {
         return Ok(not_run(
@@ -151,7 +148,10 @@ pub async fn run(worker: &Arc<Worker>, call: &ToolCall) -> Result<Reply, Failure
     Ok(reply)
 }
 
-async fn admit(worker: &Worker, call: &ToolCall, limit: Duration) -> Result<Permit, Failure> {
+async fn admit(worker: &Worker, pool: &Pool, call: &ToolCall, limit: Duration) -> Result<Permit, Failure> {
+    if call.only_if_room && pool.runtime.backend.isolation().is_some_and(|isolation| !isolation.is_cleared()) {
+        return Err(Failure::new(Code::Busy, "The worker is not ready for runs, so nothing was run."));
+    }
     let slot = worker.admission.acquire_in_foreground(call.owner()?, ResourceClass::Light, limit);
     let permit = if call.only_if_room { slot.now_or_never() } else { Some(slot.await) };
     let busy = || Failure::new(Code::Busy, "No worker has a free slot, so nothing was run.");

@@ -115,21 +115,14 @@ pub fn summary(job: &JobRow) -> String {
         return format!("{} {state}", job.id);
     }
     let outcome = job.outcome().unwrap_or_default();
+    let follower = if job.is_orchestration() { "devbox_job_status" } else { "devbox_job_logs" };
+    let wait = format!("Wait for it with {follower} and wait_seconds.");
     let state = match (job.status, outcome.exit_code) {
         (Status::Queued, _) if job.is_orchestration() => {
-            format!(
-                "is queued until the {} service has room. Wait for it with devbox_job_status and wait_seconds.",
-                job.kind
-            )
+            format!("is queued until the {} service has room. {wait}", job.kind)
         }
-        (Status::Queued, _) => {
-            "is queued for a slot, or its workspace is starting. Wait for it with devbox_job_logs and wait_seconds."
-                .to_owned()
-        }
-        (Status::Running, _) if job.is_orchestration() => {
-            "is running. Wait for it with devbox_job_status and wait_seconds.".to_owned()
-        }
-        (Status::Running, _) => "is running. Wait for it with devbox_job_logs and wait_seconds.".to_owned(),
+        (Status::Queued, _) => format!("is queued for a slot, or its workspace is starting. {wait}"),
+        (Status::Running, _) => format!("is running. {wait}"),
         (Status::Waiting, _) => "is waiting for a person.".to_owned(),
         (Status::CancelRequested, _) => "has been told to stop, which its worker has not confirmed yet.".to_owned(),
         (Status::Succeeded, _) => "succeeded.".to_owned(),
