@@ -185,7 +185,7 @@ impl Server {
         self.ready(earlier).await;
     }
 
-    /// The gateway answers a moment before the operator's commands can find the server. The banner comes after both.
+    /// The banner comes a moment after the gateway answers, and some tests read it.
     async fn ready(&mut self, earlier_starts: usize) {
         until("the server's banner", async || {
             assert!(!self.process.has_exited(), "the server has exited");

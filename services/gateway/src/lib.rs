@@ -103,11 +103,11 @@ impl Listening {
     }
 
     /// `pool` must be migrated.
-    pub fn serve(self, bus: Bus, pool: PgPool) -> Starting<'static, Gateway> {
+    pub fn serve(self, bus: Bus, pool: PgPool) -> Starting<'static, (Gateway, Door)> {
         Box::pin(self.start_up(bus, pool))
     }
 
-    async fn start_up(self, bus: Bus, pool: PgPool) -> anyhow::Result<Gateway> {
+    async fn start_up(self, bus: Bus, pool: PgPool) -> anyhow::Result<(Gateway, Door)> {
         let Self { settings, listener, toolsets, local_url, base, identity, oauth } = self;
         let store = Store::new(pool);
         let limits = Limits {
@@ -148,11 +148,25 @@ impl Listening {
         service.bus.serve(&service.tasks, subjects::team(), command).await?;
         let app =
             web::router(service.clone(), mcp::Endpoint::start(service.clone(), &listeners).await?, oauth.as_ref());
+        Ok((Gateway { service: service.clone(), listeners }, Door { service, listener, app }))
+    }
+}
+
+/// Requests wait until it is opened.
+#[must_use]
+pub struct Door {
+    service: Arc<Service>,
+    listener: TcpListener,
+    app: axum::Router,
+}
+
+impl Door {
+    pub fn open(self) {
+        let Self { service, listener, app } = self;
         let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
         let server = axum::serve(listener, app.into_make_service_with_connect_info::<std::net::SocketAddr>());
         let server = server.with_graceful_shutdown(service.tasks.stopping().clone().cancelled_owned());
         service.tasks.spawn(async move { _ = server.await });
-        Ok(Gateway { service, listeners })
     }
 }
 

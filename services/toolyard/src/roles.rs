@@ -22,7 +22,8 @@ pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result
     let listening = Listening::open(settings.clone()).await?;
     let banner = connect::banner(&settings, &listening);
     let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
-    let gateway = listening.serve(bus, pool).await?;
+    let (gateway, door) = listening.serve(bus, pool).await?;
+    door.open();
     Services { gateway: Some(gateway.clone()), ..Services::default() }.serve_health(&settings).await?;
     match settings.log_format {
         LogFormat::Text => crate::print(&banner)?,

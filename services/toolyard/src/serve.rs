@@ -151,7 +151,7 @@ impl Server {
             bridge = Some(Bridge::start(settings.clone(), bus, bridge_pool).await?);
         }
         let url = listening.local_url.join("mcp")?;
-        let gateway = listening.serve(gateway_bus, gateway_pool).await?;
+        let (gateway, door) = listening.serve(gateway_bus, gateway_pool).await?;
         let services = Services {
             gateway: Some(gateway.clone()),
             jobs: Some(jobs.clone()),
@@ -160,10 +160,12 @@ impl Server {
             bridge: bridge.clone(),
             executor: Some(executor.clone()),
         };
-        services.clone().serve_health(&settings).await?;
         let tunnel = private::tunnel::start(&settings, &programs).await?;
+        // Before anything says "ready", since a script may then run a command that looks for this server.
         ownership.announce(&settings, url.to_string());
+        services.clone().serve_health(&settings).await?;
         pulse::serve(&settings.data_dir, services, url.into())?;
+        door.open();
         Ok(Self {
             gateway,
             executor,

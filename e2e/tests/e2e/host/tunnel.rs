@@ -1,9 +1,12 @@
 //! The `cloudflared` that `serve` runs. A stand-in takes its place, since the real one would call Cloudflare.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use toolyard_e2e::{Folder, Server, eventually, is_alive, repository, signal, until};
+use toolyard_e2e::{Folder, Process, Server, eventually, free_port, is_alive, repository, signal, until};
 
 const PUBLIC: (&str, &str) = ("PUBLIC_BASE_URL", "https://tools.example.com");
 
@@ -86,4 +89,26 @@ async fn a_tunnel_never_opens_a_server_that_lets_anyone_in() {
         let said = String::from_utf8(folder.run(&["serve"], &[&tunnel, more].concat()).await.stderr).unwrap();
         assert!(said.contains(expected) && !folder.join("data").exists(), "{said}");
     }
+}
+
+/// Starting the tunnel is the slowest step after the gateway's own.
+#[tokio::test]
+async fn commands_can_find_the_server_by_the_time_of_its_first_answer() {
+    let (folder, port) = (Folder::default(), free_port());
+    let program = repository().join("e2e/clients/false_cloudflared.sh");
+    let settings =
+        [PUBLIC, ("TOOLYARD_TUNNEL_TOKEN", "the-tunnels-token"), ("TOOLYARD_CLOUDFLARED", program.to_str().unwrap())];
+    let mut command = folder.toolyard(&["serve"], &settings);
+    command.env("PORT", port.to_string());
+    let mut process = Process::start(command, &folder.join("serve.log"));
+    let mut early =
+        eventually("the port", async || TcpStream::connect(("127.0.0.1", port)).map_err(|error| error.to_string()))
+            .await;
+    early.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
+    early.write_all(format!("GET /healthz HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\n\r\n").as_bytes()).unwrap();
+    let mut status = [0; 12];
+    early.read_exact(&mut status).unwrap();
+    assert!(folder.join("data/serve.json").exists());
+    assert_eq!(&status, b"HTTP/1.1 200");
+    assert!(process.stop().await.success());
 }
