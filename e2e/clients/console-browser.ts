@@ -48,6 +48,17 @@ export class Console {
     assert.equal(response?.status(), 200, `${path}: ${await this.text()}`);
   }
 
+  /** Opens the page again and again, until it has all of `parts`. */
+  async openUntil(path: string, parts: string[]): Promise<void> {
+    for (const began = Date.now(); ; ) {
+      await this.open(path);
+      const text = await this.text();
+      const missing = parts.find((part) => !text.includes(part));
+      if (missing === undefined) return;
+      assert.ok(Date.now() - began < 30_000, `${JSON.stringify(missing)} is not in ${path}: ${text}`);
+    }
+  }
+
   async press(name: string): Promise<void> {
     await this.page.getByRole("button", { name, exact: true }).click();
   }

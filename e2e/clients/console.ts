@@ -62,8 +62,8 @@ async function day(console: Console, token: string): Promise<void> {
     assert.ok(Date.now() - began < 30_000, "the token still works");
   }
 
-  await console.open("/audit");
-  await console.shows("token revoke");
+  // The page has its own gateway's entries at once, and another's a moment later.
+  await console.openUntil("/audit", ["token revoke", "devbox_exec_start"]);
   await page.getByLabel("Tool").fill("devbox_exec_start");
   await console.follow(".filters button");
   assert.equal(await page.locator("tbody tr").count(), 1);
