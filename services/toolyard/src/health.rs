@@ -7,7 +7,7 @@ use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use serde_json::json;
-use tokio::net::TcpListener;
+use tokio::net::TcpSocket;
 use toolyard_bridge::Bridge;
 use toolyard_common::settings::Settings;
 use toolyard_common::telemetry::metrics;
@@ -21,6 +21,23 @@ use crate::output::Format;
 
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(4);
 
+/// Taken before a service starts, so that one whose port is in use exits with no work in hand. Probes are refused
+/// until it is served.
+pub struct HealthPort(Option<TcpSocket>);
+
+impl HealthPort {
+    pub fn take(settings: &Settings) -> Result<Self> {
+        let Some(address) = settings.health_listen else { return Ok(Self(None)) };
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+        let bound = socket.and_then(|socket| {
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            Ok(Self(Some(socket)))
+        });
+        bound.with_context(|| format!("cannot listen on {address} (TOOLYARD_HEALTH_LISTEN)"))
+    }
+}
+
 /// Those of this process.
 #[derive(Clone, Default)]
 pub struct Services {
@@ -33,11 +50,9 @@ pub struct Services {
 }
 
 impl Services {
-    pub async fn serve_health(self, settings: &Settings) -> Result<()> {
-        let Some(address) = settings.health_listen else { return Ok(()) };
-        let listener = TcpListener::bind(address)
-            .await
-            .with_context(|| format!("cannot listen on {address} (TOOLYARD_HEALTH_LISTEN)"))?;
+    pub fn serve_health(self, port: HealthPort) -> Result<()> {
+        let Some(socket) = port.0 else { return Ok(()) };
+        let listener = socket.listen(128).context("cannot listen on TOOLYARD_HEALTH_LISTEN")?;
         let checked = self.clone();
         let ready = async move || match checked.readiness().await {
             Ok(()) => (StatusCode::OK, "ok".to_owned()),

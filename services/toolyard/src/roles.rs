@@ -14,17 +14,18 @@ use toolyard_jobs::Jobs;
 use toolyard_repos::Repos;
 use toolyard_research::Research;
 
-use crate::health::Services;
+use crate::health::{HealthPort, Services};
 use crate::{connect, database};
 
 pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let health = HealthPort::take(&settings)?;
     let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("gateway")).await?;
     let listening = Listening::open(settings.clone()).await?;
     let banner = connect::banner(&settings, &listening);
     let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
     let (gateway, door) = listening.serve(bus, pool).await?;
     door.open();
-    Services { gateway: Some(gateway.clone()), ..Services::default() }.serve_health(&settings).await?;
+    Services { gateway: Some(gateway.clone()), ..Services::default() }.serve_health(health)?;
     match settings.log_format {
         LogFormat::Text => crate::print(&banner)?,
         // A collector reads both streams as one.
@@ -37,10 +38,11 @@ pub async fn gateway(settings: Arc<Settings>, stop: CancellationToken) -> Result
 }
 
 pub async fn jobs(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let health = HealthPort::take(&settings)?;
     let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("jobs")).await?;
     let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
     let jobs = Jobs::start(settings.clone(), bus, pool).await?;
-    Services { jobs: Some(jobs.clone()), ..Services::default() }.serve_health(&settings).await?;
+    Services { jobs: Some(jobs.clone()), ..Services::default() }.serve_health(health)?;
     tracing::info!("the job service is ready");
     stop.cancelled().await;
     jobs.stop().await;
@@ -48,10 +50,11 @@ pub async fn jobs(settings: Arc<Settings>, stop: CancellationToken) -> Result<()
 }
 
 pub async fn research(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let health = HealthPort::take(&settings)?;
     let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("research")).await?;
     let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
     let research = Research::start(settings.clone(), bus, pool).await?;
-    Services { research: Some(research.clone()), ..Services::default() }.serve_health(&settings).await?;
+    Services { research: Some(research.clone()), ..Services::default() }.serve_health(health)?;
     tracing::info!("the research service is ready");
     stop.cancelled().await;
     research.stop().await;
@@ -59,10 +62,11 @@ pub async fn research(settings: Arc<Settings>, stop: CancellationToken) -> Resul
 }
 
 pub async fn repos(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let health = HealthPort::take(&settings)?;
     let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("repos")).await?;
     let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
     let repos = Repos::start(settings.clone(), bus, pool).await?;
-    Services { repos: Some(repos.clone()), ..Services::default() }.serve_health(&settings).await?;
+    Services { repos: Some(repos.clone()), ..Services::default() }.serve_health(health)?;
     tracing::info!("the repos service is ready");
     stop.cancelled().await;
     repos.stop().await;
@@ -70,11 +74,12 @@ pub async fn repos(settings: Arc<Settings>, stop: CancellationToken) -> Result<(
 }
 
 pub async fn bridge(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let health = HealthPort::take(&settings)?;
     Bridge::check(&settings)?;
     let bus = Bus::connect(&settings, nats_url(&settings)?, Role::Service("bridge")).await?;
     let Some(pool) = stop.run_until_cancelled(open_database(&settings)).await.transpose()? else { return Ok(()) };
     let bridge = Bridge::start(settings.clone(), bus, pool).await?;
-    Services { bridge: Some(bridge.clone()), ..Services::default() }.serve_health(&settings).await?;
+    Services { bridge: Some(bridge.clone()), ..Services::default() }.serve_health(health)?;
     tracing::info!("the bridge is ready");
     stop.cancelled().await;
     bridge.stop().await;
@@ -82,8 +87,9 @@ pub async fn bridge(settings: Arc<Settings>, stop: CancellationToken) -> Result<
 }
 
 pub async fn executor(settings: Arc<Settings>, stop: CancellationToken) -> Result<()> {
+    let health = HealthPort::take(&settings)?;
     let executor = Executor::start(settings.clone(), nats_url(&settings)?).await?;
-    Services { executor: Some(executor.clone()), ..Services::default() }.serve_health(&settings).await?;
+    Services { executor: Some(executor.clone()), ..Services::default() }.serve_health(health)?;
     if stop.run_until_cancelled(executor.registered()).await.transpose()?.is_some() {
         tracing::info!(site = %executor.site(), "the executor is ready");
         stop.cancelled().await;

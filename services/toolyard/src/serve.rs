@@ -13,7 +13,7 @@ use toolyard_jobs::Jobs;
 use toolyard_repos::Repos;
 use toolyard_research::Research;
 
-use crate::health::Services;
+use crate::health::{HealthPort, Services};
 use crate::nats_users::{self, NatsUsers};
 use crate::ownership::{Owner, Ownership};
 use crate::private::{self, Supervised};
@@ -33,6 +33,7 @@ pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()>
     let take = || Ownership::take(&settings)?.ok_or_else(already_running);
     let early = settings.data_dir.exists().then(take).transpose()?;
     check(&settings)?;
+    let health = HealthPort::take(&settings)?;
     let listening = Listening::open(settings.clone()).await?;
     let ownership = early.map_or_else(take, Ok)?;
     crate::ownership::note_folder(&settings.data_dir);
@@ -45,8 +46,8 @@ pub async fn run(settings: Arc<Settings>, stop: CancellationToken) -> Result<()>
         Backend::Vm => "in a VM".to_owned(),
     };
     let banner = format!("{}The default workspace is {place}.\n", connect::banner(&settings, &listening));
-    let Some(server) = stop.run_until_cancelled(Server::start(settings, ownership, listening)).await.transpose()?
-    else {
+    let starting = Server::start(settings, ownership, listening, health);
+    let Some(server) = stop.run_until_cancelled(starting).await.transpose()? else {
         return Ok(());
     };
     crate::print(&banner)?;
@@ -93,7 +94,12 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn start(settings: Arc<Settings>, ownership: Ownership, listening: Listening) -> Result<Self> {
+    pub async fn start(
+        settings: Arc<Settings>,
+        ownership: Ownership,
+        listening: Listening,
+        health: HealthPort,
+    ) -> Result<Self> {
         let programs = private::Programs::find(&settings)?;
         let postgres = async {
             let (options, process) = match &settings.database_url {
@@ -163,7 +169,7 @@ impl Server {
         let tunnel = private::tunnel::start(&settings, &programs).await?;
         // Before anything says "ready", since a script may then run a command that looks for this server.
         ownership.announce(&settings, url.to_string());
-        services.clone().serve_health(&settings).await?;
+        services.clone().serve_health(health)?;
         pulse::serve(&settings.data_dir, services, url.into())?;
         door.open();
         Ok(Self {

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use toolyard_common::settings::Settings;
 use toolyard_gateway::{Listening, stdio};
 
+use crate::health::HealthPort;
 use crate::ownership::{Owner, Ownership};
 use crate::serve::Server;
 
@@ -44,8 +45,9 @@ impl Session {
         loop {
             if let Some(ownership) = Ownership::take(&self.settings)? {
                 let settings = Arc::new(self.settings.clone());
+                let health = HealthPort::take(&settings)?;
                 let listening = Listening::open(settings.clone()).await?;
-                self.own = Some(Server::start(settings, ownership, listening).await?);
+                self.own = Some(Server::start(settings, ownership, listening, health).await?);
             }
             if let Some(owner) = Owner::of(&self.settings)
                 && let url = url::Url::parse(&owner.url)?

@@ -30,6 +30,12 @@ async fn a_bad_start_names_its_cause_and_creates_nothing() {
     let folder = Folder::default();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
+    let address = format!("127.0.0.1:{port}");
+    let health = [("PORT", "0"), ("TOOLYARD_HEALTH_LISTEN", address.as_str())];
+    for command in ["serve", "gateway", "jobs", "executor", "research", "repos", "bridge"] {
+        assert!(refusal(&folder, command, &health).await.contains(&format!("{address} (TOOLYARD_HEALTH_LISTEN)")));
+        assert!(!folder.join("data").exists(), "{command} left a data directory");
+    }
     for (command, settings, expected) in [
         ("serve", &[("PORT", port.as_str())][..], format!("port {port} on 127.0.0.1 is in use").as_str()),
         ("serve", &[("PORT", "http")], "PORT must be a whole number"),
