@@ -8,6 +8,17 @@ export const HOSTILE = "<img src=x onerror=alert(1)></pre></bdi><i>&amp;\u001b[3
 /** The same, as a page must show it. */
 export const SHOWN = "<img src=x onerror=alert(1)></pre></bdi><i>&amp;\\u{1b}[31m\\u{202e}";
 
+/** Runs `check` again and again, until it passes or 30 s have gone. */
+export async function eventually(check: () => Promise<void>): Promise<void> {
+  for (const began = Date.now(); ; ) {
+    try {
+      return await check();
+    } catch (error) {
+      if (Date.now() - began > 30_000) throw error;
+    }
+  }
+}
+
 export class Console {
   readonly page: Page;
   readonly base: string;
@@ -46,17 +57,6 @@ export class Console {
   async open(path: string): Promise<void> {
     const response = await this.page.goto(`${this.base}/console${path}`);
     assert.equal(response?.status(), 200, `${path}: ${await this.text()}`);
-  }
-
-  /** Opens the page again and again, until it has all of `parts`. */
-  async openUntil(path: string, parts: string[]): Promise<void> {
-    for (const began = Date.now(); ; ) {
-      await this.open(path);
-      const text = await this.text();
-      const missing = parts.find((part) => !text.includes(part));
-      if (missing === undefined) return;
-      assert.ok(Date.now() - began < 30_000, `${JSON.stringify(missing)} is not in ${path}: ${text}`);
-    }
   }
 
   async press(name: string): Promise<void> {

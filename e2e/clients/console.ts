@@ -6,7 +6,7 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { createServer } from "node:http";
-import { call, Console, HOSTILE, SHOWN, withBrowser } from "./console-browser.ts";
+import { call, Console, eventually, HOSTILE, SHOWN, withBrowser } from "./console-browser.ts";
 
 async function day(console: Console, token: string): Promise<void> {
   const { page, base } = console;
@@ -58,12 +58,14 @@ async function day(console: Console, token: string): Promise<void> {
   await console.follow("tr:has-text('<i>nightly') button");
   assert.doesNotMatch(await console.text(), /nightly/);
   // Another gateway hears of it a moment later.
-  for (const began = Date.now(); (await call(base, made, "devbox_job_list", {})).status !== 401; ) {
-    assert.ok(Date.now() - began < 30_000, "the token still works");
-  }
+  await eventually(async () => assert.equal((await call(base, made, "devbox_job_list", {})).status, 401));
 
   // The page has its own gateway's entries at once, and another's a moment later.
-  await console.openUntil("/audit", ["token revoke", "devbox_exec_start"]);
+  await eventually(async () => {
+    await console.open("/audit");
+    await console.shows("token revoke");
+    await console.shows("devbox_exec_start");
+  });
   await page.getByLabel("Tool").fill("devbox_exec_start");
   await console.follow(".filters button");
   assert.equal(await page.locator("tbody tr").count(), 1);

@@ -185,7 +185,7 @@ impl Server {
         self.ready(earlier).await;
     }
 
-    /// The banner comes a moment after the gateway answers, and some tests read it.
+    /// The banner shows that what answers on the port is this start of this server.
     async fn ready(&mut self, earlier_starts: usize) {
         until("the server's banner", async || {
             assert!(!self.process.has_exited(), "the server has exited");

@@ -91,7 +91,7 @@ async fn a_tunnel_never_opens_a_server_that_lets_anyone_in() {
     }
 }
 
-/// Starting the tunnel is the slowest step after the gateway's own.
+/// The tunnel's start stands between the gateway's and the notice that commands look for.
 #[tokio::test]
 async fn commands_can_find_the_server_by_the_time_of_its_first_answer() {
     let (folder, port) = (Folder::default(), free_port());
