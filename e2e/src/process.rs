@@ -109,6 +109,22 @@ pub fn anonymous_kib(pid: u32) -> u64 {
     status_field(pid, "RssAnon:").map_or(0, |size| size.parse().unwrap())
 }
 
+/// Whether it has a socket that is neither listening nor connected. Only for programs with none but IPv4's TCP.
+pub fn holds_a_dead_connection(pid: u32) -> bool {
+    const ESTABLISHED: &str = "01";
+    const LISTENING: &str = "0A";
+    let table = fs::read_to_string(format!("/proc/{pid}/net/tcp")).unwrap();
+    let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+    let living: Vec<_> = rows
+        .filter(|row| [ESTABLISHED, LISTENING].contains(&row[3]))
+        .map(|row| format!("socket:[{}]", row[9]))
+        .collect();
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+    let mut open =
+        descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok()?.into_os_string().into_string().ok());
+    open.any(|name| name.starts_with("socket:") && !living.contains(&name))
+}
+
 pub fn descendants(root: u32) -> Vec<u32> {
     let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let parents: Vec<(u32, u32)> =

@@ -146,4 +146,12 @@ impl Nats {
     pub fn url(&self) -> String {
         format!("nats://127.0.0.1:{}", self.port)
     }
+
+    /// Until it has closed its end of a dead client's connection, a request to that client is lost, not refused.
+    pub async fn await_hang_ups(&self) {
+        crate::until("NATS to notice who has gone", async || {
+            !crate::process::holds_a_dead_connection(self.process.pid())
+        })
+        .await;
+    }
 }

@@ -235,6 +235,18 @@ impl Fleet {
         fleet
     }
 
+    /// Returns once no call can be sent to it any more.
+    pub async fn kill_executor(&mut self) {
+        self.executor.kill();
+        self.nats.await_hang_ups().await;
+    }
+
+    /// The same for the job service.
+    pub async fn kill_jobs(&mut self) {
+        self.jobs.kill();
+        self.nats.await_hang_ups().await;
+    }
+
     pub async fn another_gateway(&self, changes: Settings<'_>) -> (Process, Client) {
         let (process, client) = self.folder.gateway(&self.postgres.url(), &[&self.settings(), changes].concat());
         client.await_workers(1).await;

@@ -73,7 +73,7 @@ async fn only_this_sites_orphans_are_removed() {
     let warm =
         eventually("a warm sandbox", async || engine.containers(&data).into_iter().find(is_warm).ok_or(())).await;
 
-    fleet.executor.kill();
+    fleet.kill_executor().await;
     client.ok("devbox_workspace", json!({ "action": "delete", "name": "deleted", "force": true })).await;
     fleet.postgres.sql("DELETE FROM toolyard.workspaces WHERE name = 'forgotten'").await;
     fleet.executor.restart(&[]);
@@ -136,7 +136,7 @@ async fn a_new_executor_takes_its_share_of_idle_workspaces_and_no_job_notices() 
         if workers[0]["workspaces"] == 2 && workers[1]["workspaces"] == 2 { Ok(()) } else { Err(workers) }
     })
     .await;
-    fleet.executor.kill();
+    fleet.kill_executor().await;
     for name in ["a", "b", "c"] {
         assert_eq!(
             client.ok("devbox_exec", json!({ "workspace": name, "command": "cat f" })).await.stdout(),

@@ -24,7 +24,7 @@ async fn a_missing_service_is_named_and_nothing_is_left_to_run_later() {
     let client = fleet.client.clone();
     // First with no workspace yet, then with one that is placed.
     for _ in 0..2 {
-        fleet.executor.kill();
+        fleet.kill_executor().await;
         for tool in ["devbox_exec", "devbox_exec_start", "host_exec"] {
             client
                 .call(tool, json!({ "command": "touch ran" }))
@@ -38,7 +38,7 @@ async fn a_missing_service_is_named_and_nothing_is_left_to_run_later() {
     }
     assert_has!(client.ok("devbox_job_list", json!({})).await.data(), { "jobs": [] });
 
-    fleet.jobs.kill();
+    fleet.kill_jobs().await;
     client.call("devbox_job_list", json!({})).await.failed("UNAVAILABLE", &["toolyard jobs"]);
     assert!(client.ready_with(1).await.is_err());
     assert_eq!(client.sh("echo no database on the way").await, "no database on the way\n");

@@ -57,7 +57,7 @@ async fn a_kill_in_mid_snapshot_or_in_mid_restore_loses_nothing() {
     let read = async || client.call("devbox_read_file", json!({ "workspace": "w", "path": "new" })).await;
     until("the old tree", async || read().await.stdout() == "new\n" && !folder.join(".toolyard-restore").exists())
         .await;
-    fleet.jobs.kill();
+    fleet.kill_jobs().await;
     let write = json!({ "workspace": "w", "path": "lost", "content": "x" });
     client.call("devbox_write_file", write.clone()).await.failed("WORKSPACE_BUSY", &["restored"]);
     fleet.jobs.restart(&[]);

@@ -66,7 +66,7 @@ async fn jobs_on_a_site_that_was_away_are_ended_when_it_returns() {
     let job = ann.start_job("echo $$; exec sleep 600").await;
     ann.await_output(&job, "\n").await;
     let pid = ann.logs(&job).await["stdout"].as_str().unwrap().trim().parse().unwrap();
-    fleet.executor.kill();
+    fleet.kill_executor().await;
     let said = fleet.folder.run(&["user", "disable", "ann@example.com"], &fleet.settings()).await;
     assert_contains(&String::from_utf8_lossy(&said.stderr), "The site one did not confirm");
     assert!(is_alive(pid));

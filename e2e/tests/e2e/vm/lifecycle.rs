@@ -58,7 +58,7 @@ async fn a_job_survives_the_executor_and_is_interrupted_with_qemu() {
     client.await_workers(2).await;
     create(client, "second", "vm").await;
     assert_eq!(sh_in(client, "second", "ls; echo here").await, "here\n");
-    fleet.executor.kill();
+    fleet.kill_executor().await;
     client.write("go", "").await;
     assert_has!(client.finished(&job).await, { "status": "succeeded" });
     assert!(client.logs(&job).await["stdout"].as_str().unwrap().ends_with("29999\n30000\nonce\n"));
