@@ -8,14 +8,10 @@ export const HOSTILE = "<img src=x onerror=alert(1)></pre></bdi><i>&amp;\u001b[3
 /** The same, as a page must show it. */
 export const SHOWN = "<img src=x onerror=alert(1)></pre></bdi><i>&amp;\\u{1b}[31m\\u{202e}";
 
-/** Runs `check` again and again, until it passes or 30 s have gone. */
-export async function eventually(check: () => Promise<void>): Promise<void> {
-  for (const began = Date.now(); ; ) {
-    try {
-      return await check();
-    } catch (error) {
-      if (Date.now() - began > 30_000) throw error;
-    }
+/** Asks again and again for 30 s. What `holds` throws fails the test at once. */
+export async function until(what: string, holds: () => Promise<boolean>): Promise<void> {
+  for (const began = Date.now(); !(await holds()); ) {
+    assert.ok(Date.now() - began < 30_000, `gave up waiting for ${what}`);
   }
 }
 

@@ -6,7 +6,7 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { createServer } from "node:http";
-import { call, Console, eventually, HOSTILE, SHOWN, withBrowser } from "./console-browser.ts";
+import { call, Console, HOSTILE, SHOWN, until, withBrowser } from "./console-browser.ts";
 
 async function day(console: Console, token: string): Promise<void> {
   const { page, base } = console;
@@ -58,13 +58,13 @@ async function day(console: Console, token: string): Promise<void> {
   await console.follow("tr:has-text('<i>nightly') button");
   assert.doesNotMatch(await console.text(), /nightly/);
   // Another gateway hears of it a moment later.
-  await eventually(async () => assert.equal((await call(base, made, "devbox_job_list", {})).status, 401));
+  await until("the token to be refused", async () => (await call(base, made, "devbox_job_list", {})).status === 401);
 
   // The page has its own gateway's entries at once, and another's a moment later.
-  await eventually(async () => {
+  await until("both gateways' audit entries", async () => {
     await console.open("/audit");
-    await console.shows("token revoke");
-    await console.shows("devbox_exec_start");
+    const text = await console.text();
+    return text.includes("token revoke") && text.includes("devbox_exec_start");
   });
   await page.getByLabel("Tool").fill("devbox_exec_start");
   await console.follow(".filters button");
