@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use sqlx::migrate::{Migrate, MigrateError, Migrator};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{Connection, Executor, PgConnection, PgPool};
 use toolyard_common::lifecycle::Backoff;
@@ -15,6 +16,14 @@ const SCHEMA: &str = "toolyard";
 /// small must still use an index once it has grown.
 const SESSION: &str =
     "SET search_path = toolyard; SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET jit = off";
+
+/// The version that is still serving queues behind a migration's lock, even one that is only asked for. So a migration
+/// that is held up gives way, well within `WAIT_FOR_A_CONNECTION` but after the second that autovacuum takes to yield.
+const MIGRATING_SESSION: &str =
+    "SET search_path = toolyard; SET lock_timeout = '2s'; SET idle_in_transaction_session_timeout = '2s'";
+
+/// For the calls that have queued.
+const PAUSE_BETWEEN_TRIES: Duration = Duration::from_secs(3);
 
 /// A connection that has been idle for longer is checked before use, in case Postgres has restarted.
 const TRUSTED_FOR: Duration = Duration::from_millis(100);
@@ -30,21 +39,40 @@ pub fn options(url: &Secret) -> Result<PgConnectOptions> {
     url.expose().parse().map_err(|_| anyhow!("DATABASE_URL is not a valid Postgres URL"))
 }
 
-pub fn migrator() -> sqlx::migrate::Migrator {
+pub fn migrator() -> Migrator {
     sqlx::migrate!("../../migrations")
 }
 
 /// Migrates, and returns the pool.
 pub async fn open(options: PgConnectOptions) -> Result<PgPool> {
-    let mut connection = first_connection(&options).await?;
-    connection.execute("SET search_path = toolyard").await?;
-    // The migrator takes an advisory lock, so replicas that start together take turns. Migrations only add, so
-    // those of a newer version are no reason to refuse: that is what lets an upgrade be rolled back.
-    let mut migrator = migrator();
-    migrator.set_ignore_missing(true).create_schema(SCHEMA);
-    migrator.run(&mut connection).await.context("cannot migrate the database")?;
-    connection.close().await?;
+    while let Err(error) = migrate(first_connection(&options).await?).await {
+        if !was_held_up(&error) {
+            return Err(error).context("cannot migrate the database");
+        }
+        tracing::warn!("a migration was held up, perhaps by a backup, and will be tried again: {error}");
+        tokio::time::sleep(PAUSE_BETWEEN_TRIES).await;
+    }
     Ok(pool(options))
+}
+
+async fn migrate(mut connection: PgConnection) -> Result<(), MigrateError> {
+    // Replicas that start together take turns. The wait for a turn holds up no call, so it has no limit.
+    connection.lock().await?;
+    connection.execute(MIGRATING_SESSION).await?;
+    // Migrations only add, so those of a newer version are no reason to refuse: that is what lets an upgrade be
+    // rolled back.
+    let mut migrator = migrator();
+    migrator.set_ignore_missing(true).set_locking(false).create_schema(SCHEMA);
+    migrator.run(&mut connection).await?;
+    connection.unlock().await?;
+    Ok(connection.close().await?)
+}
+
+fn was_held_up(error: &MigrateError) -> bool {
+    let (MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _)) = error else { return false };
+    let state = error.as_database_error().and_then(|error| error.code()).unwrap_or_default();
+    // No lock in time, a deadlock, or an idle transaction. The last may show only as a closed connection.
+    matches!(&*state, "55P03" | "40P01" | "25P03") || matches!(error, sqlx::Error::Io(_))
 }
 
 /// Of a database that has been migrated.

@@ -4,6 +4,7 @@ mod checker;
 mod cluster;
 mod disk;
 mod handover;
+mod migrating;
 mod outages;
 mod seeded;
 mod workload;
