@@ -26,6 +26,8 @@ spec:
         {{- with $values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       {{- include "toolyard.pod" (list $ 10001) | nindent 6 }}
+      # A lost DNS query would cost 5 s, which is nearly all that a call waits for a connection to Postgres.
+      dnsConfig: { options: [{ name: timeout, value: "2" }, { name: attempts, value: "5" }] }
       automountServiceAccountToken: {{ eq $service "executor" }}
       {{- if eq $service "executor" }}
       serviceAccountName: {{ include "toolyard.name" $ }}-executor
