@@ -152,7 +152,9 @@ for tier in "${tiers[@]}"; do
     compose) with_guests with_engine docker compose:: ;;
     kubernetes)
       with_cluster kubernetes:: sandbox:: suite::commands suite::workspaces suite::writing suite::sdks::each_sdk_finishes \
-        "${on_every_back_end[@]}"
+        "${on_every_back_end[@]}" --skip kubernetes::release
+      # Alone, since it allows no call to be refused, and the others overload a small machine.
+      [ ${#selection[@]} != 0 ] || with_cluster kubernetes::release
       ;;
     vm)
       with_guests in_guests vm:: suite::sdks::each_sdk_finishes suite::writing::a_write ends_every_descendant output_and_exit_code \

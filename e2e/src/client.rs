@@ -203,7 +203,9 @@ impl Client {
     }
 
     pub async fn ok(&self, tool: &str, arguments: Value) -> Answer {
-        self.call(tool, arguments).await.succeeded()
+        let answer = self.call(tool, arguments).await;
+        assert!(answer.is_ok(), "{tool}: {}", answer.text);
+        answer
     }
 
     pub async fn exec(&self, command: &str) -> Answer {

@@ -179,7 +179,7 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
         "nats": { "image": "toolyard-test/nats" },
         "config": format!("[languages.python]\nimage = '{WORKSPACE_IMAGE}'\nwarm = 0\n[code]\ntimeout = '20s'{}", crate::bridge::WITH_NO_GITHUB),
         "settings": { "TOOLYARD_MAINTENANCE_SECONDS": 3 },
-        "gateway": small, "jobs": small, "research": small, "repos": small, "executor": small,
+        "gateway": small, "jobs": { "replicas": 1 }, "research": small, "repos": small, "executor": small,
         "bridge": { "enabled": true, "secretSettings": "github", "resources": small["resources"] },
     });
     services.run("create secret generic github --from-literal TOOLYARD_BRIDGE_TOKEN=its-own");
@@ -193,6 +193,7 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
         Client::new(8100, printed.lines().find_map(|line| line.strip_prefix("Token: ")).map(String::from));
     operator.host = services.run("get service toolyard-gateway --output jsonpath={.spec.clusterIP}");
     operator.await_workers(1).await;
+    assert_contains(&services.run("exec deploy/toolyard-jobs -- cat /etc/resolv.conf"), "timeout:2");
 
     // Nothing enforces NetworkPolicy yet.
     operator.exec("true").await;
@@ -239,6 +240,9 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
         || ["postgres", "nats"].map(|store| release.pods(store)[0]["status"].take()),
     );
     let before = (secret(), stores());
+    // Fails while the pods' last lines are still about the cause.
+    let assert_no_call_failed =
+        |step: &str| assert!(!callers.iter().any(|caller| caller.task.is_finished()), "a call failed during {step}");
 
     // With no policy for sandboxes, NATS's own still keeps the canary out. New executors refuse, and get no work.
     let code = keep_running_code(&ann);
@@ -255,6 +259,7 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
         operator.ok("devbox_workspace", json!({ "action": "delete", "name": name })).await;
     }
     services.run("scale deploy/toolyard-executor --replicas 1");
+    assert_no_call_failed("the refusals");
 
     // `kubectl scale` has taken the field from Helm.
     release.set("gateway.replicas=2,executor.replicas=3 --force-conflicts").await;
@@ -265,6 +270,7 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     ann.await_workers(3).await;
     release.set("gateway.replicas=1,executor.replicas=1").await;
     ann.await_workers(1).await;
+    assert_no_call_failed("scaling");
 
     let has_migration =
         || release.sql("toolyard", "SELECT count(*) FROM toolyard._sqlx_migrations WHERE version = 9999") == "1";
@@ -281,6 +287,7 @@ async fn a_release_serves_scales_upgrades_rolls_back_and_is_restored() {
     assert_no_token_is_logged();
     assert!(!has_migration());
     release.set("image.tag=next").await;
+    assert_no_call_failed("the upgrade");
     assert!(has_migration() && runs("next"));
     assert_no_token_is_logged();
     // As if it had leaked. Nothing here uses the credentials that it seals.
