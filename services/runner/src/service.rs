@@ -89,7 +89,7 @@ impl Service {
             if !self.awaited.is_empty() {
                 gate.note_contact();
             }
-            if is_idle && gate.is_alone() {
+            if (is_idle && gate.is_alone()) || self.state.is_gone() {
                 break;
             }
             if is_idle {
@@ -100,10 +100,13 @@ impl Service {
         if self.sandbox.is_some() {
             self.state.note_ended_by_sleep(&self.commands.strays().await);
             self.commands.end_every_process().await;
-        } else if is_disposable {
+        } else if is_disposable || (self.state.is_gone() && self.commands.any_is_running()) {
             self.commands.end_all().await;
         }
-        self.state.close();
+        // Or the path may be the next runner's by now.
+        if !self.state.is_gone() {
+            self.state.close();
+        }
         Ok(())
     }
 
@@ -115,10 +118,16 @@ impl Service {
         }
     }
 
-    fn admit(&self, epoch: u64) -> Result<Arc<Attachment>, Status> {
-        if self.retired.is_cancelled() {
-            return Err(exiting());
+    /// Without its folder a runner can record nothing, so it makes way for a new one.
+    fn refuse_if_exiting(&self) -> Result<(), Status> {
+        if self.state.is_gone() {
+            self.retired.cancel();
         }
+        if self.retired.is_cancelled() { Err(Status::unauthenticated("this runner is exiting")) } else { Ok(()) }
+    }
+
+    fn admit(&self, epoch: u64) -> Result<Arc<Attachment>, Status> {
+        self.refuse_if_exiting()?;
         self.gate.lock().admit(epoch)
     }
 }
@@ -140,10 +149,6 @@ impl Stopwatch {
     }
 }
 
-fn exiting() -> Status {
-    Status::unauthenticated("this runner is exiting")
-}
-
 fn job_id(text: &str) -> Result<JobId, Status> {
     text.parse().map_err(|_| Status::invalid_argument("not a job id"))
 }
@@ -153,9 +158,7 @@ impl Runner for Service {
     async fn attach(&self, request: Request<AttachRequest>) -> Answer<RunnerInfo> {
         let AttachRequest { epoch, config } = request.into_inner();
         let mut config = config.unwrap_or_default();
-        if self.retired.is_cancelled() {
-            return Err(exiting());
-        }
+        self.refuse_if_exiting()?;
         if let Some((sandbox, _)) = self.sandbox.as_ref().filter(|_| epoch >= self.state.epoch()) {
             if config.sandbox.as_ref().is_some_and(|sandbox| !sandbox.has_set_up_script) {
                 self.state.mark_set_up();

@@ -15,11 +15,12 @@ use crate::sys;
 const FAMILY: &str = "family";
 const ENDED_BY_SLEEP: &str = "ended-by-sleep";
 const SET_UP: &str = "set-up";
+const STORE: &str = "store";
 
 pub struct StateDir {
     path: PathBuf,
     /// Held for life. It is how a back end sees that a runner is alive.
-    _lock: File,
+    lock: File,
 }
 
 impl StateDir {
@@ -28,6 +29,10 @@ impl StateDir {
         fs::create_dir_all(path.join(JOBS))?;
         // The socket is bound by a relative name, since an absolute one may be too long.
         std::env::set_current_dir(&path)?;
+        if !path.join(LOCK).exists() {
+            // Job records may have gone with it, and their jobs must not start again.
+            let _ = fs::remove_file(path.join(STORE));
+        }
         let lock = File::options().create(true).append(true).open(path.join(LOCK))?;
         // A back end takes the lock for a moment to see whether it is free.
         let mut attempts = 0..200;
@@ -35,7 +40,7 @@ impl StateDir {
             attempts.next().ok_or_else(|| io::Error::other("another runner is using it"))?;
             std::thread::sleep(std::time::Duration::from_millis(5));
         }
-        let state = Self { path, _lock: lock };
+        let state = Self { path, lock };
         state.write_note(PID, &std::process::id().to_string())?;
         let _ = fs::remove_dir_all(state.scratch());
         Ok(state)
@@ -44,6 +49,11 @@ impl StateDir {
     pub fn listen(&self) -> io::Result<UnixListener> {
         let _ = fs::remove_file(SOCKET);
         UnixListener::bind(SOCKET)
+    }
+
+    /// The folder was deleted, or with it a whole container that its engine wrongly took for stopped.
+    pub fn is_gone(&self) -> bool {
+        self.lock.metadata().is_ok_and(|lock| sys::link_count(&lock) == 0)
     }
 
     /// Marks an orderly exit, after which background processes are left alone.
@@ -90,11 +100,11 @@ impl StateDir {
     /// Names this set of job records, for as long as the machine stays up.
     pub fn store_id(&self) -> io::Result<String> {
         let boot = sys::boot_id();
-        if let Some(id) = self.note("store").filter(|id| !boot.is_empty() && id.starts_with(&boot)) {
+        if let Some(id) = self.note(STORE).filter(|id| !boot.is_empty() && id.starts_with(&boot)) {
             return Ok(id);
         }
         let id = format!("{boot}/{:x}", uuid::Uuid::new_v4().as_u64_pair().1);
-        self.write_note("store", &id)?;
+        self.write_note(STORE, &id)?;
         Ok(id)
     }
 

@@ -95,6 +95,22 @@ async fn a_runner_that_dies_or_hangs_interrupts_its_jobs_and_leaves_no_process()
 }
 
 #[tokio::test]
+async fn a_runner_that_loses_its_folder_interrupts_its_jobs_and_leaves_the_next_alone() {
+    let fleet = Fleet::start(&[]).await;
+    let client = &fleet.client;
+    let job = client.start_job("echo $$ >> started; echo began; sleep 600").await;
+    client.await_output(&job, "began").await;
+    let (runner, started) = (fleet.folder.runners()[0], client.sh("cat started").await);
+    std::fs::remove_dir_all(std::fs::read_link(format!("/proc/{runner}/cwd")).unwrap()).unwrap();
+    assert_eq!(client.sh("cat started").await, started);
+    assert_has!(client.finished(&job).await, { "status": "interrupted" });
+    until("the runner to exit", async || !is_alive(runner)).await;
+    assert!(!is_alive(started.trim().parse().unwrap()));
+    assert_eq!(fleet.folder.runners().len(), 1);
+    assert_eq!(client.sh("cat started").await, started);
+}
+
+#[tokio::test]
 async fn a_runner_with_no_work_and_no_executor_exits() {
     let mut fleet = Fleet::start(&[]).await;
     fleet.client.sh("true").await;

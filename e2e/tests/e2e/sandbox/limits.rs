@@ -31,6 +31,20 @@ async fn what_a_file_tool_writes_is_the_shells_own() {
 }
 
 #[tokio::test]
+async fn a_runner_that_loses_its_folder_is_replaced_and_repeats_no_job() {
+    let server = Server::for_suite(&[]).await;
+    let client = &server.client;
+    for lost in ["-path '*/state/*'", "-name runner.lock -o -path '*/jobs/*'"] {
+        let job = client.start_job("echo once >> mark; echo began; sleep 600").await;
+        client.await_output(&job, "began").await;
+        // The runner may end this too.
+        client.exec(&format!("find /.toolyard/state \\( {lost} \\) -delete")).await;
+        assert_has!(client.finished(&job).await, { "status": "interrupted" });
+        assert_eq!(client.sh("cat mark; rm mark").await, "once\n");
+    }
+}
+
+#[tokio::test]
 async fn an_out_of_memory_kill_is_reported_as_one_and_the_workspace_goes_on() {
     let server = with_profile("memory = '128mb'").await;
     let (client, hog) = (&server.client, "python3 -c 'x = b\"x\" * (400 << 20)'");

@@ -18,7 +18,7 @@ use crate::sys;
 
 pub struct Launcher {
     pub processes: Arc<Processes>,
-    /// The sandbox is being stopped, so how a command ends now is not its own doing.
+    /// The runner is ending every command, so how a command ends now is not its own doing.
     pub is_stopping: AtomicBool,
     login: LoginEnvironment,
     root_login: LoginEnvironment,

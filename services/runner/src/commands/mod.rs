@@ -118,6 +118,7 @@ impl Commands {
     }
 
     pub async fn end_all(&self) {
+        self.launcher.is_stopping.store(true, Ordering::Relaxed);
         processes::end(Kin::Family(self.launcher.processes.family), Duration::ZERO).await;
     }
 
