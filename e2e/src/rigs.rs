@@ -1,9 +1,12 @@
 //! A real Postgres and a real NATS on loopback, as an operator would provide them.
 
+use std::fs::DirBuilder;
+use std::io::Write;
 use std::net::TcpStream;
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering};
 
@@ -36,14 +39,7 @@ impl Postgres {
 
     pub async fn start_with(folder: &Path, settings: &[String]) -> Self {
         let (data, port) = (folder.join("postgres"), free_port());
-        std::fs::create_dir(&data).unwrap();
-        if let Some(account) = Self::account() {
-            std::os::unix::fs::chown(&data, Some(account), Some(account)).unwrap();
-        }
-        let mut initdb = Self::program("initdb");
-        initdb.arg("-D").arg(&data).args(["-U", "toolyard", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"]);
-        let mut initdb = Process::start(initdb, &folder.join("initdb.log"));
-        assert!(initdb.exit().await.success());
+        Self::initialise(&data);
         let mut postgres = Self::program("postgres");
         postgres.arg("-D").arg(&data).args(["-h", "127.0.0.1", "-k", "", "-p", &port.to_string()]);
         postgres.args(settings.iter().flat_map(|setting| ["-c", setting]));
@@ -51,6 +47,28 @@ impl Postgres {
             Self { process: Process::start(postgres, &folder.join("postgres.log")).stopped_by(Signal::SIGQUIT), port };
         rig.ready().await;
         rig
+    }
+
+    /// Makes `data` a copy of one empty cluster, since `initdb` would take half of most tests' processor time.
+    pub(crate) fn initialise(data: &Path) {
+        static EMPTY: LazyLock<Vec<u8>> = LazyLock::new(Postgres::archive_of_a_new_cluster);
+        DirBuilder::new().recursive(true).mode(0o700).create(data).unwrap();
+        let mut tar = Command::new("tar").arg("-xC").arg(data).stdin(Stdio::piped()).spawn().unwrap();
+        tar.stdin.take().unwrap().write_all(&EMPTY).unwrap();
+        assert!(tar.wait().unwrap().success());
+    }
+
+    fn archive_of_a_new_cluster() -> Vec<u8> {
+        let printed = |command: &mut Command| {
+            let output = command.output().unwrap();
+            assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+            output.stdout
+        };
+        let folder = tempfile::tempdir().unwrap();
+        std::os::unix::fs::chown(folder.path(), Self::account(), Self::account()).unwrap();
+        let options = ["-U", "toolyard", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"];
+        printed(Self::program("initdb").arg("-D").arg(folder.path()).args(options));
+        printed(Command::new("tar").arg("-cC").arg(folder.path()).arg("."))
     }
 
     /// Postgres refuses to run as root.

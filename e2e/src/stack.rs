@@ -151,6 +151,7 @@ impl Server {
     /// The same, with a `toolyard.toml`.
     pub async fn configured(toml: &str, settings: Settings<'_>) -> Self {
         let (folder, engine) = (Folder::default(), Engine::of_suite());
+        Postgres::initialise(&folder.join("data/postgres/data"));
         let needs_profile = crate::is_on_vm() && !toml.contains("[profiles.vm]");
         let profile = needs_profile.then(|| format!("\n[profiles.vm]\n{}\nmemory = '1gb'", crate::EMULATED_VM));
         fs::write(folder.join("toolyard.toml"), toml.to_owned() + &profile.unwrap_or_default()).unwrap();
