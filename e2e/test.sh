@@ -41,12 +41,12 @@ export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
 rig=()
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
-output=$scratch/output
 export TOOLYARD_E2E_SUCCESSES=$scratch/successes
 mkdir "$TOOLYARD_E2E_SUCCESSES"
 # Most of a black-box test's time is spent waiting, so more of them run at once than there are cores.
 at_once=$(($(nproc) * 2 + 1))
 black_box() {
+  local output=$scratch/$tier
   [ ${#selection[@]} = 0 ] || set -- "${selection[@]}"
   cargo build --locked --workspace --bin toolyard
   cargo test --locked --workspace --test e2e --no-run
@@ -129,7 +129,8 @@ with_bundles() {
 
 on_every_back_end=(terminals::a_shell links::a_file_goes links::a_port snapshots::a_restore_gives)
 
-for tier in "${tiers[@]}"; do
+run_tier() {
+  local tier=$1
   echo "== $tier"
   case $tier in
     unit) cargo test --locked --workspace --lib --bin toolyard -- "${selection[@]}" ;;
@@ -166,11 +167,25 @@ for tier in "${tiers[@]}"; do
     desktop) with_desktop desktop:: ;;
     operations) with_bundles operations:: ;;
   esac
+}
+
+if [ "${tiers[*]}" != "${all_tiers[*]}" ] || [ ${#selection[@]} != 0 ]; then
+  for tier in "${tiers[@]}"; do run_tier "$tier"; done
+  exit
+fi
+
+for tier in "${tiers[@]}"; do
+  case $tier in
+    faults) ;;
+    compose)
+      # Each is mostly one long test that waits. A pipeline runs them side by side, and unlike `&` leaves SIGINT alone.
+      { run_tier faults >&2; } | run_tier compose
+      ;;
+    *) run_tier "$tier" ;;
+  esac
 done
 
-if [ "${tiers[*]}" = "${all_tiers[*]}" ] && [ ${#selection[@]} = 0 ]; then
-  echo "== every tool has succeeded"
-  # Another test holds this file to the server's list.
-  grep -o '"tool": "[a-z_]*' e2e/clients/examples.json | cut -d '"' -f 4 | sort -u > "$scratch/tools"
-  find "$TOOLYARD_E2E_SUCCESSES" -type f -printf '%f\n' | sort | diff "$scratch/tools" -
-fi
+echo "== every tool has succeeded"
+# Another test holds this file to the server's list.
+grep -o '"tool": "[a-z_]*' e2e/clients/examples.json | cut -d '"' -f 4 | sort -u > "$scratch/tools"
+find "$TOOLYARD_E2E_SUCCESSES" -type f -printf '%f\n' | sort | diff "$scratch/tools" -
