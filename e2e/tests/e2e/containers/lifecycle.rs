@@ -225,6 +225,23 @@ async fn a_lost_container_costs_its_jobs_and_a_lost_volume_is_never_taken_for_an
 }
 
 #[tokio::test]
+async fn a_runner_that_goes_just_after_it_was_found_costs_no_call() {
+    let server = Server::for_suite(&[]).await;
+    let client = &server.client;
+    client.sh("echo kept > mark").await;
+    let name = container_of(client).await;
+    client.ok("devbox_stop", json!({})).await;
+    let socket = server.folder.join(&format!("data/containers/{}/main/runner.sock", &name["toolyard-".len()..]));
+    let _ = fs::remove_file(&socket);
+    // With no backlog and nobody accepting, it takes one connection and refuses the next.
+    let leaving = tokio::net::UnixSocket::new_stream().unwrap();
+    leaving.bind(&socket).unwrap();
+    let leaving = leaving.listen(0).unwrap().into_std().unwrap();
+    assert_eq!(client.sh("cat mark").await, "kept\n");
+    leaving.accept().expect("the executor found it first");
+}
+
+#[tokio::test]
 async fn the_operators_folder_moves_into_a_container_with_the_mode_and_keeps_its_owner() {
     let (folder, engine) = (Folder::default(), Engine::get());
     let project = folder.join("project");

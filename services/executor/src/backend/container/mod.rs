@@ -25,7 +25,7 @@ use self::engine::{Engine, Labels};
 use self::images::Images;
 use self::layout::*;
 use super::notes::Note;
-use super::{Backend, Berth, ByteStream, CODE_FOLDER, Isolation, Purpose, Vacant, id_of, kit, sandbox_config};
+use super::{Backend, Berth, ByteStream, CODE_FOLDER, Isolation, Passing, Purpose, Vacant, id_of, kit, sandbox_config};
 use crate::site::Site;
 use crate::sys;
 
@@ -321,7 +321,9 @@ impl Backend for Containers {
     }
 
     async fn connect(&self, berth: Berth<'_>) -> Result<Box<dyn ByteStream>> {
-        Ok(Box::new(self.dial(&self.layout(berth.workspace).link(berth.purpose)).await.context("its runner has gone")?))
+        let dialled = self.dial(&self.layout(berth.workspace).link(berth.purpose)).await;
+        // The runner that `prepare` found may have been on its way out.
+        Ok(Box::new(dialled.map_err(|error| Passing(error.into()))?))
     }
 
     async fn stop(&self, berth: Berth<'_>) {
