@@ -40,6 +40,11 @@ async fn a_runner_that_loses_its_folder_is_replaced_and_repeats_no_job() {
         // The runner may end this too.
         client.exec(&format!("find /.toolyard/state \\( {lost} \\) -delete")).await;
         assert_has!(client.finished(&job).await, { "status": "interrupted" });
+        // A call that meets the old runner just as it exits has an unknown outcome.
+        let next = client.exec("true").await;
+        if next.data()["code"] != "OUTCOME_UNKNOWN" {
+            next.succeeded();
+        }
         assert_eq!(client.sh("cat mark; rm mark").await, "once\n");
     }
 }
