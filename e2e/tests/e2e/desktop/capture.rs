@@ -57,6 +57,8 @@ async fn with_no_display_the_error_says_so() {
     let mut desktop = Desktop::start("640x480").await;
     let client = &desktop.server.client.clone();
     desktop.programs[0].stop().await;
+    // Another test's X server may start now, and must not answer in its place.
+    let _neighbour = Desktop::start("640x480").await;
     for cause in ["cannot be opened", "DISPLAY is not set"] {
         client.call("host_capture_display", json!({})).await.failed("NO_DISPLAY", &["no X11 display", cause]);
         let observe = json!({ "action": "observe", "window_id": "x11-1-1-1" });

@@ -4,7 +4,9 @@ mod capture;
 mod control;
 mod links;
 
+use std::path::Path;
 use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::{Value, json};
 use toolyard_e2e::{Answer, Client, Folder, Process, Server, eventually};
@@ -20,6 +22,7 @@ impl Desktop {
     async fn start(size: &str) -> Self {
         let folder = Folder::default();
         let mut command = Command::new("Xvfb");
+        command.arg(format!(":{}", unused_display()));
         command.args(["-displayfd", "1", "-nolisten", "tcp", "-noreset", "-screen", "0", &format!("{size}x24")]);
         let xvfb = Process::start(command, &folder.join("xvfb.log"));
         let number = async || xvfb.log().lines().find_map(|line| line.parse::<u32>().ok()).ok_or_else(|| xvfb.log());
@@ -47,6 +50,17 @@ impl Desktop {
             listed.data()["windows"].get(0).cloned().ok_or(listed.text)
         })
         .await
+    }
+}
+
+/// Never the same twice. Xvfb's own choice is the lowest free number, which a test may have just given up.
+fn unused_display() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(100);
+    loop {
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        if !Path::new(&format!("/tmp/.X11-unix/X{number}")).exists() {
+            return number;
+        }
     }
 }
 
