@@ -130,7 +130,10 @@ async fn stop(workspace: &Workspace, force: bool) -> Result<Vec<String>, Failure
             ));
         }
     }
-    workspace.retire_if_idle().await;
+    // A sandbox has no runner now, and a call that has woken it since could keep this waiting for its set-up script.
+    if workspace.isolation().is_none() {
+        workspace.retire_if_idle().await;
+    }
     Ok(cancelled)
 }
 

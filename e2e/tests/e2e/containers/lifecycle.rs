@@ -174,6 +174,26 @@ async fn a_set_up_script_runs_in_no_container_that_is_older_and_one_that_hangs_y
 }
 
 #[tokio::test]
+async fn a_stop_does_not_wait_for_the_set_up_of_a_job_that_wakes_the_workspace_again() {
+    let mut server = Server::for_suite(&[("TOOLYARD_DETACH_SECONDS", "4")]).await;
+    let client = server.client.clone();
+    server.process.stop().await;
+    fs::write(server.folder.join("setup.sh"), "sleep 3000").unwrap();
+    fs::write(server.folder.join("toolyard.toml"), "[profiles.container]\nbackend = 'container'\nsetup = 'setup.sh'")
+        .unwrap();
+    server.restart(&[]).await;
+    client.call("devbox_start", json!({})).await.failed("WORKSPACE_STARTING", &[]);
+
+    // Spread out, so that some arrive while the container is being stopped.
+    let starts = futures::future::join_all((0..20).map(async |turn| {
+        tokio::time::sleep(std::time::Duration::from_millis(turn * 60)).await;
+        client.start_job("true").await
+    }));
+    let (stopped, _) = tokio::join!(client.ok("devbox_stop", json!({ "force": true })), starts);
+    assert_has!(stopped.data(), { "controlAction": "stop" });
+}
+
+#[tokio::test]
 async fn a_read_only_command_has_a_container_of_its_own_that_outlives_the_server() {
     let mut server = Server::for_suite(&[]).await;
     let (client, engine, data) = (server.client.clone(), Engine::get(), server.folder.join("data"));
