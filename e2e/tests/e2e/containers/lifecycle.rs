@@ -10,6 +10,12 @@ use crate::{UNTIL_GO, assert_fields, assert_has};
 const PRIVILEGES: &str =
     "for pid in 1 self; do grep -E '^(Uid|CapPrm|CapEff|CapBnd|NoNewPrivs)' /proc/$pid/status | cut -f2; done | xargs";
 
+/// Gives the container profile a set-up script, in `setup.sh`.
+fn set_up_with(folder: &Folder, script: &str) {
+    fs::write(folder.join("setup.sh"), script).unwrap();
+    fs::write(folder.join("toolyard.toml"), "[profiles.container]\nbackend = 'container'\nsetup = 'setup.sh'").unwrap();
+}
+
 async fn container_of(client: &Client) -> String {
     client.state().await["name"].as_str().unwrap().to_owned()
 }
@@ -97,8 +103,7 @@ async fn an_image_with_nothing_but_busybox_works() {
 async fn what_is_installed_outlives_sleep_and_only_a_recreate_that_succeeds_drops_it() {
     let (folder, engine) = (Folder::default(), Engine::get());
     let script = folder.join("setup.sh");
-    fs::write(&script, "echo one >> /opt/set-up\r\n").unwrap();
-    fs::write(folder.join("toolyard.toml"), "[profiles.container]\nbackend = 'container'\nsetup = 'setup.sh'").unwrap();
+    set_up_with(&folder, "echo one >> /opt/set-up\r\n");
     let server = Server::start_in(folder, &engine.settings(), |_| {}).await;
     let client = &server.client;
     client.sh("echo file > f; echo home > ~/h").await;
@@ -128,8 +133,7 @@ async fn what_is_installed_outlives_sleep_and_only_a_recreate_that_succeeds_drop
 async fn a_slow_set_up_holds_no_call_and_a_server_killed_in_a_recreate_keeps_the_old_container() {
     let (folder, engine) = (Folder::default(), Engine::get());
     let main = folder.join("main");
-    fs::write(folder.join("setup.sh"), format!("echo x >> began; {UNTIL_GO}; rm go")).unwrap();
-    fs::write(folder.join("toolyard.toml"), "[profiles.container]\nbackend = 'container'\nsetup = 'setup.sh'").unwrap();
+    set_up_with(&folder, &format!("echo x >> began; {UNTIL_GO}; rm go"));
     let settings = [("TOOLYARD_DETACH_SECONDS", "3"), ("HOST_WORKSPACE_PATH", main.to_str().unwrap())];
     let mut server = Server::start_in(folder, &[&engine.settings()[..], &settings].concat(), |_| {}).await;
     let (client, runs) =
@@ -157,9 +161,7 @@ async fn a_set_up_script_runs_in_no_container_that_is_older_and_one_that_hangs_y
     let client = server.client.clone();
     client.finished(&client.start_job("echo old > /tmp/mark").await).await;
     server.process.stop().await;
-    fs::write(server.folder.join("setup.sh"), "sleep 3000").unwrap();
-    fs::write(server.folder.join("toolyard.toml"), "[profiles.container]\nbackend = 'container'\nsetup = 'setup.sh'")
-        .unwrap();
+    set_up_with(&server.folder, "sleep 3000");
     server.restart(&[]).await;
 
     client.ok("devbox_workspace", json!({ "action": "create", "name": "new" })).await;
@@ -178,9 +180,7 @@ async fn a_stop_does_not_wait_for_the_set_up_of_a_job_that_wakes_the_workspace_a
     let mut server = Server::for_suite(&[("TOOLYARD_DETACH_SECONDS", "4")]).await;
     let client = server.client.clone();
     server.process.stop().await;
-    fs::write(server.folder.join("setup.sh"), "sleep 3000").unwrap();
-    fs::write(server.folder.join("toolyard.toml"), "[profiles.container]\nbackend = 'container'\nsetup = 'setup.sh'")
-        .unwrap();
+    set_up_with(&server.folder, "sleep 3000");
     server.restart(&[]).await;
     client.call("devbox_start", json!({})).await.failed("WORKSPACE_STARTING", &[]);
 
