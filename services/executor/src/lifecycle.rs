@@ -7,7 +7,7 @@ use futures::future::join_all;
 use toolyard_catalog::args::Forcible;
 use toolyard_catalog::{Code, Failure, Reply, ToolId, arguments_of, object};
 use toolyard_proto::MAX_HELD_JOB_BYTES;
-use toolyard_proto::v1::{DeleteWorkspace, JobRequest, SurveyRequest, ToolCall};
+use toolyard_proto::v1::{DeleteWorkspace, JobRequest, SurveyRequest, ToolCall, WorkspaceReport};
 
 use crate::calls::WAIT_FOR_A_START;
 use crate::follow::Tracking;
@@ -36,10 +36,7 @@ pub async fn control(
         } else {
             None
         };
-        cancelled = stop(workspace, force).await?;
-        if let Some(report) = last_seen {
-            workspace.keep_report(&report).await;
-        }
+        cancelled = stop(workspace, force, last_seen.as_ref()).await?;
     }
     let patience = call.patience().map_or(Duration::MAX, |patience| patience.saturating_sub(began.elapsed()));
     let begins_empty = match workspace.isolation().filter(|_| force && tool == ToolId::Recreate) {
@@ -115,14 +112,14 @@ pub async fn delete(worker: &Arc<Worker>, request: DeleteWorkspace) -> Result<()
 }
 
 /// Background processes that commands left behind are not work. They end with a sandbox, and on a host only by force.
-async fn stop(workspace: &Workspace, force: bool) -> Result<Vec<String>, Failure> {
+async fn stop(workspace: &Workspace, force: bool, last_seen: Option<&WorkspaceReport>) -> Result<Vec<String>, Failure> {
     let cancelled = end_work(workspace, force).await?;
     if force {
         end_processes(workspace).await?;
     } else if workspace.isolation().is_some() {
         let _ = tokio::time::timeout(WAIT_FOR_A_START, workspace.link_if_awake()).await;
         let advice = "Try again shortly, or set force.";
-        let slept = tokio::time::timeout(WAIT_FOR_CANCELS, workspace.sleep(None, false)).await;
+        let slept = tokio::time::timeout(WAIT_FOR_CANCELS, workspace.sleep(None, false, last_seen)).await;
         if slept != Ok(true) {
             return Err(Failure::new(
                 Code::WorkspaceBusy,

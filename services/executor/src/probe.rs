@@ -92,9 +92,7 @@ impl Worker {
     pub async fn inspect_and_sleep(&self, workspace: &Workspace, idle_for: Duration) -> Option<WorkspaceReport> {
         let (began, report) = (Instant::now(), self.look_inside(workspace).await.ok());
         // An idle workspace's runner that refuses, as a hostile one might, is stopped all the same.
-        if workspace.sleep(Some(idle_for + began.elapsed()), true).await {
-            workspace.keep_report(report.as_ref()?).await;
-        }
+        workspace.sleep(Some(idle_for + began.elapsed()), true, report.as_ref()).await;
         report
     }
 

@@ -1,8 +1,11 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::pin::pin;
+use std::time::Duration;
 
 use serde_json::json;
-use toolyard_e2e::{Client, Engine, Folder, Server, until};
+use tokio::time::timeout;
+use toolyard_e2e::{Client, Engine, EngineGate, Folder, Server, until};
 
 use crate::sandbox::with_profile;
 use crate::{UNTIL_GO, assert_fields, assert_has};
@@ -175,22 +178,47 @@ async fn a_set_up_script_runs_in_no_container_that_is_older_and_one_that_hangs_y
     assert_has!(client.finished(&client.start_job("true").await).await, { "status": "succeeded" });
 }
 
-#[tokio::test]
-async fn a_stop_does_not_wait_for_the_set_up_of_a_job_that_wakes_the_workspace_again() {
-    let mut server = Server::for_suite(&[("TOOLYARD_DETACH_SECONDS", "4")]).await;
-    let client = server.client.clone();
-    server.process.stop().await;
-    set_up_with(&server.folder, "sleep 3000");
-    server.restart(&[]).await;
-    client.call("devbox_start", json!({})).await.failed("WORKSPACE_STARTING", &[]);
+async fn behind_a_gate() -> (Server, EngineGate) {
+    let gate = EngineGate::before(&Engine::get());
+    let server = Server::for_suite(&[("DOCKER_HOST", &gate.address), ("TOOLYARD_DETACH_SECONDS", "4")]).await;
+    server.client.finished(&server.client.start_job("true").await).await;
+    (server, gate)
+}
 
-    // Spread out, so that some arrive while the container is being stopped.
-    let starts = futures::future::join_all((0..20).map(async |turn| {
-        tokio::time::sleep(std::time::Duration::from_millis(turn * 60)).await;
-        client.start_job("true").await
-    }));
-    let (stopped, _) = tokio::join!(client.ok("devbox_stop", json!({ "force": true })), starts);
-    assert_has!(stopped.data(), { "controlAction": "stop" });
+#[tokio::test]
+async fn a_stop_does_not_wait_for_a_job_that_wakes_the_workspace_again() {
+    let (server, gate) = behind_a_gate().await;
+    let client = &server.client;
+    for force in [false, true] {
+        let inspection = format!("{}/json", container_of(client).await);
+        gate.hold(&inspection);
+        let wake = async {
+            gate.await_held().await;
+            let queued = client.exec("true").await.job_id();
+            gate.hold("/start");
+            queued
+        };
+        let (stopped, queued) = tokio::join!(client.ok("devbox_stop", json!({ "force": force })), wake);
+        assert_has!(stopped.data(), { "running": false });
+        gate.open();
+        client.finished(&queued).await;
+    }
+}
+
+#[tokio::test]
+async fn a_forced_stop_ends_a_container_that_the_engine_is_still_starting() {
+    let (server, gate) = behind_a_gate().await;
+    let (client, name) = (&server.client, container_of(&server.client).await);
+    client.ok("devbox_stop", json!({})).await;
+    gate.hold("/start");
+    client.start_job("true").await;
+    gate.await_held().await;
+
+    let mut stop = pin!(client.ok("devbox_stop", json!({ "force": true })));
+    assert!(timeout(Duration::from_secs(2), &mut stop).await.is_err(), "it answered with the start still to come");
+    gate.open();
+    assert_has!(stop.await.data(), { "running": false, "cancelled_count": 1 });
+    assert_has!(Engine::get().inspect(&name)["State"], { "Running": false });
 }
 
 #[tokio::test]

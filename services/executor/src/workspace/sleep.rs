@@ -56,8 +56,8 @@ impl Workspace {
     }
 
     /// True if it is asleep now. With `idle_for`, only if it has been idle so long; with `force`, even if its runner
-    /// does not agree.
-    pub async fn sleep(&self, idle_for: Option<Duration>, force: bool) -> bool {
+    /// does not agree. `last_seen` is kept before any call can wake it again.
+    pub async fn sleep(&self, idle_for: Option<Duration>, force: bool, last_seen: Option<&WorkspaceReport>) -> bool {
         let Some(isolation) = self.isolation() else { return false };
         let mut current = self.main.link.lock().await;
         if !self.is_awake(&current).await {
@@ -80,6 +80,9 @@ impl Workspace {
         }
         *current = None;
         isolation.rest(&self.facts).await;
+        if let Some(report) = last_seen {
+            isolation.keep_report(&self.facts, report).await;
+        }
         true
     }
 
@@ -93,15 +96,7 @@ impl Workspace {
         }
         self.stops.send_modify(|count| *count += 1);
         let _stopping = Stopping(self);
-        self.sleep(None, true).await;
-    }
-
-    /// Unless a call has woken it since, which makes the report an old one.
-    pub async fn keep_report(&self, report: &WorkspaceReport) {
-        let current = self.main.link.lock().await;
-        if let Some(isolation) = self.isolation().filter(|_| current.is_none()) {
-            isolation.keep_report(&self.facts, report).await;
-        }
+        self.sleep(None, true, None).await;
     }
 
     pub(super) fn woke(&self, link: &Link) {

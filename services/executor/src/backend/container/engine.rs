@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -10,6 +11,7 @@ use bollard::models::*;
 use bollard::query_parameters::*;
 use bollard::{API_DEFAULT_VERSION, Docker};
 use futures::StreamExt;
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use toolyard_catalog::excerpt;
@@ -29,6 +31,8 @@ pub struct Engine {
     pub data_dir: PathBuf,
     info: SystemInfo,
     is_podman: bool,
+    /// The containers whose start the engine has not answered yet.
+    starting: Mutex<Vec<Weak<str>>>,
 }
 
 impl Engine {
@@ -59,7 +63,7 @@ impl Engine {
             .with_context(|| format!("the container engine at {} cannot be used", socket.display()))?;
         let data_dir = as_the_engine_sees(&docker, &settings.data_dir).await?;
         let is_podman = version.components.iter().flatten().any(|part| part.name.starts_with("Podman"));
-        Ok(Self { docker, data_dir, info, is_podman })
+        Ok(Self { docker, data_dir, info, is_podman, starting: Mutex::default() })
     }
 
     /// An engine drops a limit that the kernel does not offer it, with no more than a warning.
@@ -96,14 +100,26 @@ impl Engine {
         }
     }
 
+    /// In a task of its own: the engine goes on with a start whose caller has gone, and `kill` must outlast it.
     pub async fn start(&self, name: &str) -> Result<()> {
-        self.docker.start_container(name, None).await.map_err(plain).context("the container cannot be started")
+        let (docker, name) = (self.docker.clone(), Arc::<str>::from(name));
+        {
+            let mut starting = self.starting.lock();
+            starting.retain(|name| name.strong_count() > 0);
+            starting.push(Arc::downgrade(&name));
+        }
+        let started = tokio::spawn(async move { docker.start_container(&name, None).await }).await?;
+        started.map_err(plain).context("the container cannot be started")
+    }
+
+    fn is_starting(&self, name: &str) -> bool {
+        self.starting.lock().iter().filter_map(Weak::upgrade).any(|starting| *starting == *name)
     }
 
     /// Gives it `grace` to exit by itself first.
     pub async fn kill(&self, name: &str, grace: Duration) -> Result<()> {
         let (began, mut backoff) = (Instant::now(), Backoff::up_to(Duration::from_millis(50)));
-        while self.is_running(name).await? {
+        while self.is_starting(name) || self.is_running(name).await? {
             ensure!(began.elapsed() < grace + Duration::from_secs(30), "the container does not stop");
             if began.elapsed() >= grace {
                 let _ = self.docker.kill_container(name, None).await;
