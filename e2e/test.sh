@@ -32,11 +32,15 @@ while [ $# -gt 0 ]; do
   shift
 done
 [ ${#tiers[@]} -gt 0 ] || tiers=("${plain_tiers[@]}")
+is_full_run=false
+[ "${tiers[*]}" != "${all_tiers[*]}" ] || [ ${#selection[@]} != 0 ] || is_full_run=true
 
 install_prerequisites
 install_missing python3:python3 venv:python3-venv npm:npm
 export TOOLYARD_E2E_ROOT=$root
 export TOOLYARD_E2E_CLIENTS=${XDG_CACHE_HOME:-$HOME/.cache}/toolyard/clients
+export TOOLYARD_E2E_NO_FSYNC=1
+target=${CARGO_TARGET_DIR:-$root/target}
 
 rig=()
 scratch=$(mktemp -d)
@@ -57,12 +61,22 @@ black_box() {
   fi
 }
 
+# A full run needs the release build for its guests, and is spared a second one.
+build_runner() {
+  if $is_full_run; then
+    deploy/build-runner.sh --release
+    cmp -s "$target"/{release,debug}/toolyard-runner || install "$target/release/toolyard-runner" "$target/debug"
+  else
+    deploy/build-runner.sh
+  fi
+}
+
 # $1 is the engine.
 with_engine() {
   local rig=("${rig[@]}" e2e/rig/engines.sh env "TOOLYARD_E2E_BACKEND=$1")
   e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
   install_missing openssl:openssl chromium:chromium
-  deploy/build-runner.sh
+  build_runner
   black_box "${@:2}"
 }
 
@@ -85,7 +99,7 @@ with_agents() {
   e2e/rig/agents.sh fetch
   e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
   install_missing chromium:chromium
-  deploy/build-runner.sh
+  build_runner
   black_box "$@"
 }
 
@@ -93,12 +107,12 @@ with_cluster() {
   local rig=(e2e/rig/cluster.sh env TOOLYARD_E2E_BACKEND=kubernetes)
   e2e/clients/install.sh "$TOOLYARD_E2E_CLIENTS"
   install_missing openssl:openssl
-  deploy/build-runner.sh
+  build_runner
   black_box "$@"
 }
 
 with_guests() {
-  local rig=(e2e/rig/vms.sh "${CARGO_TARGET_DIR:-$root/target}/debug/toolyard")
+  local rig=(e2e/rig/vms.sh "$target/debug/toolyard")
   "$@"
 }
 
@@ -169,17 +183,17 @@ run_tier() {
   esac
 }
 
-if [ "${tiers[*]}" != "${all_tiers[*]}" ] || [ ${#selection[@]} != 0 ]; then
+if ! $is_full_run; then
   for tier in "${tiers[@]}"; do run_tier "$tier"; done
   exit
 fi
 
 for tier in "${tiers[@]}"; do
   case $tier in
-    faults) ;;
+    faults | identity | console) ;;
     compose)
-      # Each is mostly one long test that waits. A pipeline runs them side by side, and unlike `&` leaves SIGINT alone.
-      { run_tier faults >&2; } | run_tier compose
+      # It is one long test that mostly waits. A pipeline runs others beside it, and unlike `&` leaves SIGINT alone.
+      for other in faults identity console; do run_tier "$other"; done >&2 | run_tier compose
       ;;
     *) run_tier "$tier" ;;
   esac

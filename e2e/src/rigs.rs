@@ -68,6 +68,10 @@ impl Postgres {
         std::os::unix::fs::chown(folder.path(), Self::account(), Self::account()).unwrap();
         let options = ["-U", "toolyard", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"];
         printed(Self::program("initdb").arg("-D").arg(folder.path()).args(options));
+        // A killed process loses nothing by this. The benchmarks leave it unset.
+        if std::env::var_os("TOOLYARD_E2E_NO_FSYNC").is_some() {
+            std::fs::write(folder.path().join("postgresql.auto.conf"), "fsync = off\n").unwrap();
+        }
         printed(Command::new("tar").arg("-cC").arg(folder.path()).arg("."))
     }
 
